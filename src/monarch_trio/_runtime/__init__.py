@@ -1,0 +1,1 @@
+"""One runtime for controller and proc alike: routing, actors, ports and ownership."""

@@ -1,0 +1,1 @@
+"""Links between processes, and the shared memory that travels beside them."""

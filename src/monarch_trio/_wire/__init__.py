@@ -1,0 +1,1 @@
+"""What travels between processes: messages, payloads and framing. No I/O."""
