@@ -1,0 +1,76 @@
+"""A succession of connections that carry one kind of traffic."""
+
+from collections.abc import Awaitable, Callable
+from typing import Protocol
+
+import trio
+
+from .errors import Broken
+from .seam import Connection
+
+
+class Traffic(Protocol):
+    async def read(self, connection: Connection) -> None: ...
+
+    async def write(self, connection: Connection) -> None: ...
+
+    def beat(self) -> None:
+        """Send something soon, to show that we are alive."""
+
+
+class Line:
+    """Keeps traffic on the newest connection, and notices when another is needed."""
+
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
+        self._connection: Connection | None = None
+        self._created_at = trio.current_time()
+        self._replaced = trio.Event()
+        self._needed = trio.Event()
+
+    @property
+    def heard_at(self) -> float:
+        return self._created_at if self._connection is None else self._connection.heard_at
+
+    @property
+    def in_use(self) -> bool:
+        return self._connection is not None or self._needed.is_set()
+
+    def attach(self, connection: Connection) -> None:
+        self.hang_up()
+        self._connection = connection
+        self._replaced.set()
+
+    def hang_up(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+
+    def need_connection(self) -> None:
+        self._needed.set()
+
+    def beat(self) -> None:
+        self._traffic.beat()
+
+    async def carry(self) -> None:
+        while True:
+            await self._replaced.wait()
+            self._replaced = trio.Event()
+            assert self._connection is not None
+            await self._carry_on(self._connection)
+            if not self._replaced.is_set():
+                self.need_connection()
+
+    async def _carry_on(self, connection: Connection) -> None:
+        try:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._traffic.write, connection)
+                await self._traffic.read(connection)
+        except* Broken:
+            connection.close()
+
+    async def mend(self, redial: Callable[[], Awaitable[None]]) -> None:
+        """Whenever a connection is needed, have ``redial`` attach one."""
+        while True:
+            await self._needed.wait()
+            await redial()
+            self._needed = trio.Event()
