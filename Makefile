@@ -1,0 +1,31 @@
+# ARGS is handed to the tool: make test ARGS="-k ports", make demo ARGS=book.txt
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: test lint demo bench
+
+test: $(VENV)/dev.stamp
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+
+demo: $(VENV)/dev.stamp
+	$(BIN)/python examples/train_lm.py $(ARGS)
+
+bench: $(VENV)/bench.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/dev.stamp: pyproject.toml requirements-dev.txt | $(BIN)/pip
+	$(BIN)/pip install --quiet --requirement requirements-dev.txt --editable .
+	touch $@
+
+$(VENV)/bench.stamp: requirements-bench.txt $(VENV)/dev.stamp
+	$(BIN)/pip install --quiet --requirement requirements-bench.txt
+	touch $@
