@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .pickler import Pickler, Unpicklable
-from .signature import SCALARS, Form
+from .signature import SCALARS, Form, too_deep
 
 _SEARCH_LIMIT = 1_000_000
 
@@ -29,8 +29,12 @@ class _Route(NamedTuple):
         return _Route(name, code, self.outer_path if self.code else self.path)
 
 
-def explain(form: Form, name: str, value: object, failure: Unpicklable) -> TypeError:
+def explain(
+    form: Form, name: str, value: object, failure: Unpicklable | RecursionError
+) -> Exception:
     """The error for a value, called ``name``, that could not be pickled."""
+    if isinstance(failure, RecursionError):
+        return too_deep(form.place(name))
     route = _search(value, failure.culprit, _Route(name)) or _Route(name)
     reason = str(failure.__cause__) or type(failure.__cause__).__name__
     if route.code:
@@ -87,7 +91,7 @@ def _contents(value: Any) -> Iterator[tuple[str, object]]:
         yield from ((f".{name}", item) for name, item in (attributes or {}).items())
 
 
-def _class_parts(cls: type, route: _Route) -> Iterator[tuple[object, _Route]]:
+def _class_parts(cls: Any, route: _Route) -> Iterator[tuple[object, _Route]]:
     for name, attribute in vars(cls).items():
         yield attribute, route.into(f"{cls.__name__} has the class attribute", name)
     yield from ((base, route) for base in cls.__bases__)

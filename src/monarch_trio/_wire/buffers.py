@@ -11,13 +11,6 @@ Data: TypeAlias = bytes | bytearray | memoryview
 """What a receiver gets for a buffer. Only a memoryview is in the blob, and may be kept."""
 
 
-class TooLarge(ValueError):
-    def __init__(self, label: str, size: int, limit: int) -> None:
-        super().__init__(
-            f"{label}: a message of {size:,} bytes is over the limit of {limit:,}; send it in parts"
-        )
-
-
 class Deferred(bytearray):
     """Holds the place of ``size`` bytes that ``read()`` will give.
 

@@ -6,18 +6,18 @@ with the annotation and not with the data.
 """
 
 import dataclasses
-import operator
 import reprlib
 import sys
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain, islice
+from operator import attrgetter, countOf, itemgetter, methodcaller
 from typing import Any, TypeAlias
 
-Column: TypeAlias = Sequence[Any]
-Ancestors: TypeAlias = frozenset[tuple[int, int]]
-"""The ids of the (check, value) pairs that are under way further out."""
+from .tables import Column, Table, Tables, kinds_of, tabulate
+
+Values: TypeAlias = Sequence[Any]
 
 _NUMPY_KINDS: Mapping[type, str] = {bool: "b", int: "iu", float: "iuf", complex: "iufc"}
 _PROMOTIONS: Mapping[type, tuple[type, ...]] = {float: (int,), complex: (int, float)}
@@ -38,33 +38,42 @@ class Mismatch:
         return Mismatch(index, self.problem, step + self.path)
 
 
+@dataclasses.dataclass(slots=True)
+class Walk:
+    """The state of one pass over a value."""
+
+    tables: Tables
+    ancestors: frozenset[tuple[int, int]] = frozenset()
+    """The ids of the (check, value) pairs that are under way further out."""
+
+
 class Check:
     """The base of all checks. It passes everything."""
 
     def __init__(self, expected: str) -> None:
         self.expected = expected
 
-    def __call__(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
-        for kind in _kinds(values):
+    def __call__(self, values: Values, walk: Walk) -> Mismatch | None:
+        for kind in kinds_of(values):
             if not self.admits(kind):
                 index = next(i for i, value in enumerate(values) if not self.admits(type(value)))
                 return self.refuse(values, index)
-        return self.examine(values, ancestors)
+        return self.examine(values, walk) if values else None
 
     def admits(self, kind: type) -> bool:
         """Whether a value of this type can pass."""
         return True
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         """Look further at values whose types are admitted."""
         return None
 
-    def refuse(self, values: Column, index: int) -> Mismatch:
+    def refuse(self, values: Values, index: int) -> Mismatch:
         return Mismatch(index, f"expected {self.expected}, got {_describe(values[index])}")
 
 
 class Unchecked(Check):
-    def __call__(self, values: Column, ancestors: Ancestors) -> None:
+    def __call__(self, values: Values, walk: Walk) -> None:
         return None
 
 
@@ -83,7 +92,7 @@ class Predicate(Check):
         super().__init__(expected)
         self._accepts = accepts
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         verdicts = list(map(bool, map(self._accepts, values)))
         return None if all(verdicts) else self.refuse(values, verdicts.index(False))
 
@@ -99,7 +108,7 @@ class OneOf(Check):
     def admits(self, kind: type) -> bool:
         return kind in self._kinds
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         found = list(map(self._options.__contains__, zip(map(type, values), values, strict=True)))
         return None if all(found) else self.refuse(values, found.index(False))
 
@@ -111,10 +120,13 @@ class Items(Instance):
         super().__init__(expected, cls)
         self._item = item
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         if not issubclass(self._cls, _SAFE_TO_ITERATE):
             values = [value if isinstance(value, _SAFE_TO_ITERATE) else () for value in values]
-        if (mismatch := self._item(_flatten(values), ancestors)) is None:
+        items = _flatten(values)
+        if items is values[0]:
+            items = tabulate(items, walk.tables, typed=True) or items
+        if (mismatch := self._item(items, walk)) is None:
             return None
         index, position = _locate(values, mismatch.index)
         ordered = isinstance(values[index], Sequence)
@@ -129,25 +141,48 @@ class Entries(Instance):
         self._key = key
         self._value = value
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
-        if mismatch := self._key(_flatten(values), ancestors):
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
+        if type(values) is Table and self._passes(values.columns, walk):
+            return None
+        if mismatch := self._key(_flatten(values), walk):
             return mismatch.within(_locate(values, mismatch.index)[0], ".keys()")
         if isinstance(self._value, Unchecked):
             return None
-        entries = list(chain.from_iterable(map(operator.methodcaller("values"), values)))
-        if (mismatch := self._value(entries, ancestors)) is None:
+        entries = list(chain.from_iterable(map(methodcaller("values"), values)))
+        if (mismatch := self._value(entries, walk)) is None:
             return None
         index, position = _locate(values, mismatch.index)
         key = next(islice(values[index], position, None))
         return mismatch.within(index, f"[{reprlib.repr(key)}]")
 
+    def _passes(self, columns: Mapping[Any, Column], walk: Walk) -> bool:
+        """A quicker answer for the rows of a table, which all have the same keys."""
+        return not self._key(list(columns), walk) and not any(
+            self._value(column, walk) for column in columns.values()
+        )
+
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Field:
-    step: str
-    get: Callable[[Any], Any]
+    key: str | int
     check: Check
+    is_attribute: bool = False
     required: bool = False
+
+    @property
+    def step(self) -> str:
+        return f".{self.key}" if self.is_attribute else f"[{self.key!r}]"
+
+    def column(self, records: Values) -> tuple[Sequence[int], Values]:
+        """The indices of the records that have this field, and its value in each."""
+        if type(records) is Table and self.key in records.columns:
+            return range(len(records)), records.columns[self.key]
+        get = attrgetter(str(self.key)) if self.is_attribute else itemgetter(self.key)
+        try:
+            return range(len(records)), list(map(get, records))
+        except (AttributeError, KeyError):
+            owners = [index for index, record in enumerate(records) if _has(record, get)]
+        return owners, [get(records[index]) for index in owners]
 
 
 class Record(Instance):
@@ -157,26 +192,26 @@ class Record(Instance):
         super().__init__(expected, cls)
         self._fields = [f for f in fields if f.required or not isinstance(f.check, Unchecked)]
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         for field in self._fields:
-            owners, column = _column(values, field.get)
+            owners, column = field.column(values)
             if field.required and len(owners) < len(values):
                 index = min(set(range(len(values))).difference(owners))
                 return Mismatch(index, f"missing, but {self.expected} requires it", field.step)
-            if mismatch := field.check(column, ancestors):
+            if mismatch := field.check(column, walk):
                 return mismatch.within(owners[mismatch.index], field.step)
         return None
 
 
 class FixedTuple(Record):
     def __init__(self, expected: str, items: Sequence[Check]) -> None:
-        fields = (Field(f"[{i}]", operator.itemgetter(i), item) for i, item in enumerate(items))
+        fields = (Field(index, item) for index, item in enumerate(items))
         super().__init__(expected, tuple, fields)
         self._length = len(items)
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
-        if operator.countOf(map(len, values), self._length) == len(values):
-            return super().examine(values, ancestors)
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
+        if countOf(map(len, values), self._length) == len(values):
+            return super().examine(values, walk)
         return self.refuse(values, next(i for i, v in enumerate(values) if len(v) != self._length))
 
 
@@ -190,26 +225,24 @@ class AnyOf(Check):
     def admits(self, kind: type) -> bool:
         return any(member.admits(kind) for member in self._members)
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
-        for kind in _kinds(values):
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
+        for kind in kinds_of(values):
             candidates = [member for member in self._members if member.admits(kind)]
             if any(type(member) in (Instance, Unchecked) for member in candidates):
                 continue  # the type alone settles it
             owners = [i for i, value in enumerate(values) if type(value) is kind]
-            if mismatch := self._try(candidates, [values[i] for i in owners], ancestors):
+            if mismatch := self._try(candidates, [values[i] for i in owners], walk):
                 return mismatch.within(owners[mismatch.index])
         return None
 
-    def _try(
-        self, candidates: Sequence[Check], values: Column, ancestors: Ancestors
-    ) -> Mismatch | None:
+    def _try(self, candidates: Sequence[Check], values: Values, walk: Walk) -> Mismatch | None:
         if len(candidates) == 1:
-            mismatch = candidates[0].examine(values, ancestors)
+            mismatch = candidates[0].examine(values, walk)
             return (
                 mismatch if not mismatch or mismatch.path else self.refuse(values, mismatch.index)
             )
         for index, value in enumerate(values):
-            if all(candidate.examine([value], ancestors) for candidate in candidates):
+            if all(candidate.examine([value], walk) for candidate in candidates):
                 return self.refuse(values, index)
         return None
 
@@ -222,20 +255,14 @@ class Recursion(Check):
     def admits(self, kind: type) -> bool:
         return self.target.admits(kind)
 
-    def examine(self, values: Column, ancestors: Ancestors) -> Mismatch | None:
+    def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         fresh = {(id(self), id(value)): index for index, value in enumerate(values)}
-        owners = [index for key, index in fresh.items() if key not in ancestors]
+        owners = [index for key, index in fresh.items() if key not in walk.ancestors]
         if not owners:
             return None
-        mismatch = self.target.examine([values[i] for i in owners], ancestors.union(fresh))
+        deeper = Walk(walk.tables, walk.ancestors.union(fresh))
+        mismatch = self.target.examine([values[i] for i in owners], deeper)
         return mismatch and mismatch.within(owners[mismatch.index])
-
-
-def _kinds(values: Column) -> Collection[type]:
-    """The types in a column, in order of appearance."""
-    if values and operator.countOf(map(type, values), type(values[0])) == len(values):
-        return (type(values[0]),)
-    return dict.fromkeys(map(type, values))
 
 
 def _numpy_kind(kind: type) -> str:
@@ -243,27 +270,18 @@ def _numpy_kind(kind: type) -> str:
     return str(numpy.dtype(kind).kind) if numpy and issubclass(kind, numpy.generic) else "O"
 
 
-def _flatten(collections: Column) -> Column:
+def _flatten(collections: Values) -> Values:
     if len(collections) == 1 and type(collections[0]) in (list, tuple):
-        only: Column = collections[0]
+        only: Values = collections[0]
         return only
     return list(chain.from_iterable(collections))
 
 
-def _locate(collections: Column, flat_index: int) -> tuple[int, int]:
+def _locate(collections: Values, flat_index: int) -> tuple[int, int]:
     """Which collection an item of the flattened column came from, and its position there."""
     starts = list(accumulate(map(len, collections), initial=0))
     index = bisect_right(starts, flat_index) - 1
     return index, flat_index - starts[index]
-
-
-def _column(values: Column, get: Callable[[Any], Any]) -> tuple[Sequence[int], Column]:
-    """The indices of the values that have a field, and that field of each."""
-    try:
-        return range(len(values)), list(map(get, values))
-    except (AttributeError, KeyError):
-        owners = [index for index, value in enumerate(values) if _has(value, get)]
-    return owners, [get(values[index]) for index in owners]
 
 
 def _has(value: object, get: Callable[[Any], Any]) -> bool:

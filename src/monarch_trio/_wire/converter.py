@@ -6,7 +6,6 @@ import types
 import typing
 from collections import OrderedDict, abc, defaultdict, deque
 from collections.abc import Callable
-from operator import attrgetter, itemgetter
 from typing import Any, get_args, get_origin
 
 import cattrs
@@ -44,7 +43,7 @@ class _Compiler:
         self._rule(_decides_for_itself, _predicate)
         self._rule(lambda form: _unwrap(form) is not form, lambda f: self.check_for(_unwrap(f)))
 
-    def _rule(self, applies: Callable[[Any], bool], make: Callable[[Any], Check]) -> None:
+    def _rule(self, applies: Callable[[Any], bool], make: Callable[[Any], Any]) -> None:
         """Register a hook factory. The hook for a column of ``T`` is filed under ``list[T]``."""
         self._converter.register_unstructure_hook_factory(
             lambda column: applies(get_args(column)[0]), lambda column: make(get_args(column)[0])
@@ -92,11 +91,8 @@ class _Compiler:
         fields = []
         for name, hint in hints.field_types(cls).items():
             check = self.check_for(_substitute(hint, arguments))
-            if is_dict:
-                required = _is_required(cls, name, hint)
-                fields.append(checks.Field(f"[{name!r}]", itemgetter(name), check, required))
-            else:
-                fields.append(checks.Field(f".{name}", attrgetter(name), check))
+            required = is_dict and _is_required(cls, name, hint)
+            fields.append(checks.Field(name, check, is_attribute=not is_dict, required=required))
         return checks.Record(_name(form), dict if is_dict else cls, fields)
 
 
@@ -125,8 +121,8 @@ def _is_checked_class(form: Any) -> bool:
     bases = [enum.Enum]
     # If a module has not been imported, no annotation can name its class.
     for module, name in ("torch", "Tensor"), ("numpy", "ndarray"):
-        if module in sys.modules:
-            bases.append(getattr(sys.modules[module], name))
+        if base := getattr(sys.modules.get(module), name, None):
+            bases.append(base)
     return cls in _SCALARS or (isinstance(cls, type) and issubclass(cls, tuple(bases)))
 
 

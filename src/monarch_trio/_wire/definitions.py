@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import hints
 from .buffers import Reduction
@@ -110,9 +110,10 @@ class _DefinitionPickler(Pickler):
         namespace.pop("__slotnames__", None)  # a cache that comes with the first pickled instance
         if resolved := hints.own_field_types(cls):
             namespace["__annotations__"] = {**hints.declared_annotations(cls), **resolved}
-        if slots := vars(cls).get("__slots__"):
+        _, _, bases, keywords, *_ = arguments
+        if "__slots__" in vars(cls) and not issubclass(cls, enum.Enum) and NamedTuple not in bases:
             # Cloudpickle sets this after making the class, when it no longer has any effect.
-            arguments[3]["__slots__"] = slots
+            keywords["__slots__"] = vars(cls)["__slots__"]
         skeleton = (entry.class_id, cls.__qualname__, make, arguments)
         state = (self._version_of(entry), fill, (namespace, extra), _member_attributes(cls))
         return _skeleton, skeleton, state, None, None, _fill

@@ -16,10 +16,11 @@ from itertools import accumulate
 from typing import Any, Generic, TypeVar
 
 from .blame import explain
-from .buffers import LARGE, TooLarge
+from .buffers import LARGE
 from .definitions import CodePickler, MessagePickler
 from .pickler import Pickler, Unpicklable
-from .signature import SCALARS, Form, Signature, too_deep
+from .signature import SCALARS, Form, Signature
+from .tables import Tables, tabulate
 
 B = TypeVar("B")
 
@@ -47,38 +48,47 @@ class Codec(Generic[B]):
         self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[bytes, B | None]:
         """Check and encode a call. It decodes to ``(args, kwargs)``."""
-        signature.check(args, kwargs)
+        tables: Tables = {}
+        signature.check(args, kwargs, tables)
         values = (*args, *kwargs.values()) if kwargs else args
         if _are_small_scalars(values):
             body = pickle.dumps((args, kwargs), 5)
             if len(body) <= self._largest_body:
                 return body, None
+        for value in values:
+            tabulate(value, tables, typed=False)
+        pickler = MessagePickler()
         try:
-            return self._pack(_dump(MessagePickler, (args, kwargs)), f"{signature.label}()")
-        except (Unpicklable, RecursionError):
+            pickler.dump((args, kwargs), tables)
+        except (Unpicklable, RecursionError) as failure:
             for form, name, value in signature.bind(args, kwargs):
-                _dump_or_explain(MessagePickler, value, form, name)
-        # Each argument can be sent alone, so the trouble is in the call as a whole.
-        form = Form(Any, f"{signature.label}()")
-        return self._pack(_dump_or_explain(MessagePickler, (args, kwargs), form), form.label)
+                _dump(MessagePickler(), value, form, name)  # raises if this one is to blame
+            whole = Form(Any, f"{signature.label}()")
+            raise explain(whole, "", None, failure) from failure.__cause__
+        return self._pack(pickler, f"{signature.label}()")
 
     def encode_value(self, form: Form, value: object) -> tuple[bytes, B | None]:
         """Check and encode one value."""
-        form.check(value)
+        tables: Tables = {}
+        form.check(value, "", tables)
         if _are_small_scalars((value,)):
             body = pickle.dumps(value, 5)
             if len(body) <= self._largest_body:
                 return body, None
-        return self._pack(_dump_or_explain(MessagePickler, value, form), form.label)
+        tabulate(value, tables, typed=False)
+        return self._pack(_dump(MessagePickler(), value, form, "", tables), form.label)
 
     def encode_code(self, value: object, label: str) -> tuple[bytes, B | None]:
         """Encode a value unchecked, with its by-value classes and their globals as they are now."""
-        return self._pack(_dump_or_explain(CodePickler, value, Form(Any, label)), label)
+        return self._pack(_dump(CodePickler(), value, Form(Any, label)), label)
 
     def _pack(self, pickler: Pickler, label: str) -> tuple[bytes, B | None]:
         size = pickler.size()
         if size > self._limit:
-            raise TooLarge(label, size, self._limit)
+            raise ValueError(
+                f"{label}: a message of {size:,} bytes is over the limit of {self._limit:,} bytes;"
+                " send it in parts"
+            )
         buffers = pickler.buffers.large
         if size <= LARGE and not buffers:
             return b"".join(pickler.chunks), None
@@ -110,7 +120,7 @@ def decode(body: bytes, bulk: memoryview | None) -> Any:
 
 def dumps_inline(value: object) -> bytes:
     """Encode a value unchecked, as a body that needs no blob whatever its size."""
-    return _dump_or_explain(MessagePickler, value, Form(Any, "the value")).inline()
+    return _dump(MessagePickler(), value, Form(Any, "the value")).inline()
 
 
 def _are_small_scalars(values: Iterable[Any]) -> bool:
@@ -126,16 +136,11 @@ def _offsets(sizes: Iterable[int]) -> list[int]:
     return list(accumulate((size + -size % _ALIGNMENT for size in sizes), initial=0))
 
 
-def _dump(kind: type[Pickler], value: object) -> Pickler:
-    pickler = kind()
-    pickler.dump(value)
-    return pickler
-
-
-def _dump_or_explain(kind: type[Pickler], value: object, form: Form, name: str = "") -> Pickler:
+def _dump(
+    pickler: Pickler, value: object, form: Form, name: str = "", tables: Tables | None = None
+) -> Pickler:
     try:
-        return _dump(kind, value)
-    except RecursionError:
-        raise too_deep(form.place(name)) from None
-    except Unpicklable as failure:
+        pickler.dump(value, tables)
+    except (Unpicklable, RecursionError) as failure:
         raise explain(form, name, value, failure) from failure.__cause__
+    return pickler

@@ -1,6 +1,9 @@
 """The pickler under every message: cloudpickle, with our own ways for tensors and the like."""
 
 import copyreg
+import functools
+import importlib
+import operator
 import pickle
 import sys
 import types
@@ -11,6 +14,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from .buffers import Buffers, Reduction
 from .reducers import REDUCERS, reduce_exception
+from .tables import Table, Tables
 
 _Reducer: TypeAlias = Callable[[Any, Any], Reduction | None]
 
@@ -43,13 +47,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._latest: object = None
         pickle.Pickler.__init__(self, self.chunks, 5, buffer_callback=self.buffers.keep_inline)
 
-    def dump(self, value: object) -> None:
+    def dump(self, value: object, tables: Tables | None = None) -> None:
+        if tables:
+            value = self._with_tables(value, list(tables.values()))
         try:
             pickle.Pickler.dump(self, value)
         except (Unpicklable, RecursionError, MemoryError):
             raise
         except Exception as error:
             raise Unpicklable(self._latest) from error
+
+    def _with_tables(self, value: object, tables: list[Table]) -> object:
+        """Have each table fill its list first, wherever in the value that list may be.
+
+        Pickle has no hook for lists. So the stream begins by putting empty ones in the receiver's
+        memo, and our memo says that the real ones have been written there.
+        """
+        self.chunks.append((pickle.EMPTY_LIST + pickle.MEMOIZE + pickle.POP) * len(tables))
+        self.memo = {id(table.rows): (slot, table.rows) for slot, table in enumerate(tables)}
+        return _Call(operator.getitem, (*tables, value), -1)
 
     def size(self) -> int:
         return sum(map(len, self.chunks)) + sum(buffer.size for buffer in self.buffers.large)
@@ -90,15 +106,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_class(self, cls: type) -> Reduction | None:
         return self.reduce_definition(cls)
 
-    def _reduce_tensor(self, tensor: Any) -> Reduction | None:
-        from . import tensors
+    def _reduce_tensor(self, tensor: Any) -> Any:
+        return _late_import("tensors").reduce_tensor(tensor, self._tensors)
 
-        return tensors.reduce_tensor(tensor, self._tensors)
-
-    def _reduce_array(self, array: Any) -> Reduction:
-        from . import arrays
-
-        return arrays.reduce_array(array)
+    def _reduce_array(self, array: Any) -> Any:
+        return _late_import("arrays").reduce_array(array)
 
     def inline(self) -> bytes:
         """All that was pickled, as one self-contained pickle."""
@@ -106,18 +118,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not self.buffers.large:
             return stream
         copies = [bytearray(buffer.read()) for buffer in self.buffers.large]
-        return pickle.dumps(_Bundle(stream, copies), 5)
+        return pickle.dumps(_Call(_load_with_buffers, stream, copies), 5)
 
 
-class _Bundle:
-    """Loads as the pickle that it holds, with that pickle's buffers."""
+@functools.cache  # an import statement takes a microsecond each time that it runs
+def _late_import(name: str) -> Any:
+    return importlib.import_module(f".{name}", __package__)
 
-    def __init__(self, stream: bytes, buffers: list[bytearray]) -> None:
-        self._contents = stream, buffers
+
+class _Call:
+    """Loads as the result of a call."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: object) -> None:
+        self._reduction = function, arguments
 
     def __reduce__(self) -> Reduction:
-        return _load_bundle, self._contents
+        return self._reduction
 
 
-def _load_bundle(stream: bytes, buffers: list[bytearray]) -> Any:
+def _load_with_buffers(stream: bytes, buffers: list[bytearray]) -> Any:
     return pickle.loads(stream, buffers=buffers)

@@ -25,10 +25,11 @@ def reduce_exception(error: BaseException) -> Reduction | None:
     return new_exception, (cls, arguments), attributes, None, None, set_attributes
 
 
-def builtin_base(cls: type[BaseException]) -> type[BaseException]:
+def builtin_base(cls: type) -> Any:
     """The built-in class that gave this one its layout, and so can make its instances."""
     while getattr(builtins, cls.__name__, None) is not cls:
-        cls = next(b for b in (cls.__base__, *cls.__bases__) if b and issubclass(b, BaseException))
+        bases = (cls.__base__, *cls.__bases__)
+        cls = next(base for base in bases if base and issubclass(base, BaseException))
     return cls
 
 
@@ -46,7 +47,7 @@ def take_apart(error: BaseException) -> tuple[tuple[Any, ...], dict[str, Any]]:
 def new_exception(cls: type[BaseException], arguments: tuple[Any, ...]) -> BaseException:
     """Make an exception without running any constructor written in Python."""
     base = builtin_base(cls)
-    error = base.__new__(cls, *arguments)
+    error: BaseException = base.__new__(cls, *arguments)
     # This fills fields such as `errno`. A subclass may never have called it with these arguments.
     with contextlib.suppress(TypeError):
         base.__init__(error, *arguments)

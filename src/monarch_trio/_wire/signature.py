@@ -6,12 +6,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from inspect import Parameter
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import Any, Self, get_args
 
 from . import hints
-
-if TYPE_CHECKING:
-    from .checks import Check
+from .checks import Check, Walk
+from .tables import Tables
 
 SCALARS = frozenset({NoneType, bool, int, float, complex, str, bytes})
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
@@ -38,13 +37,17 @@ class Form:
     def __repr__(self) -> str:
         return f"Form({self.annotation!r}, {self.label!r})"
 
-    def check(self, value: object, name: str = "") -> None:
-        """Raise `TypeError` unless the value fits. The path in the error starts with ``name``."""
+    def check(self, value: object, name: str = "", tables: Tables | None = None) -> None:
+        """Raise `TypeError` unless the value fits. The path in the error starts with ``name``.
+
+        The long lists of records met on the way are added to ``tables``.
+        """
         kind = type(value)
         if self._plain_type is Any or (kind is self._plain_type and not _has_fields(kind)):
             return
+        walk = Walk({} if tables is None else tables)
         try:
-            mismatch = (self._check or self._compile())((value,), frozenset())
+            mismatch = (self._check or self._compile())((value,), walk)
         except RecursionError:
             raise too_deep(self.place(name)) from None
         if mismatch:
@@ -54,7 +57,7 @@ class Form:
         """Words for a place inside the value."""
         return f"{self.label} '{path}'" if path else self.label
 
-    def _compile(self) -> "Check":
+    def _compile(self) -> Check:
         # Imported late: a process whose messages are scalars and tensors never loads cattrs.
         from .converter import compile_check
 
@@ -84,9 +87,9 @@ class Signature:
         self._required = [
             name for name, kind, optional, _ in parameters if not optional and kind not in _VARIADIC
         ]
-        enough = self._required[-1:]
-        last = [name for name, *_ in parameters].index(enough[0]) + 1 if enough else 0
-        self._plain_counts = range(last, len(self._positional) + 1)
+        # The numbers of arguments that make a whole call without any keyword.
+        fewest = list(self._forms).index(self._required[-1]) + 1 if self._required else 0
+        self._plain_counts = range(fewest, len(self._positional) + 1)
 
     @classmethod
     def of(cls, function: Callable[..., Any], label: str, *, skip: int) -> Self:
@@ -117,25 +120,26 @@ class Signature:
     def __repr__(self) -> str:
         return f"<Signature of {self.label}>"
 
-    def check(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def check(
+        self, args: tuple[Any, ...], kwargs: Mapping[str, Any], tables: Tables | None = None
+    ) -> None:
         """Raise `TypeError` unless the arguments fit, in number and in type."""
         if not kwargs and len(args) in self._plain_counts:
             for index, value in enumerate(args):
                 name, form = self._positional[index]
-                form.check(value, name)
+                form.check(value, name, tables)
         else:
             for form, name, value in self.bind(args, kwargs):
-                form.check(value, name)
+                form.check(value, name, tables)
 
     def bind(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> Iterator[tuple[Form, str, Any]]:
         """Yield each argument with its form and its name."""
         given = {name: value for (name, _), value in zip(self._positional, args, strict=False)}
-        count = len(given) + len(kwargs)
         given.update(kwargs)
         if (
-            len(given) == count == len(args) + len(kwargs)
+            len(given) == len(args) + len(kwargs)
             and self._keywords.issuperset(kwargs)
             and all(map(given.__contains__, self._required))
         ):
@@ -160,10 +164,10 @@ class Signature:
 
     @cached_property
     def _binder(self) -> inspect.Signature:
-        kinds = type(Parameter.POSITIONAL_ONLY)
+        kinds = {int(kind): kind for kind in (*_POSITIONAL, *_NAMED, *_VARIADIC)}
         return inspect.Signature(
             [
-                Parameter(name, kinds(kind), default=None if optional else Parameter.empty)
+                Parameter(name, kinds[kind], default=None if optional else Parameter.empty)
                 for name, kind, optional, _ in self._parameters
             ]
         )
