@@ -1,0 +1,116 @@
+"""The calls that only Linux has."""
+
+import ctypes
+import mmap
+import os
+import platform
+import signal
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = (
+    ctypes.c_void_p,
+    ctypes.c_size_t,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_int,
+    ctypes.c_long,
+)
+_libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_MAP_FAILED = ctypes.c_void_p(-1).value
+_MPOL_BIND = 2
+_SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261}
+
+# ctypes makes a class for each length, so every mapping is a slice of this one.
+_AnyLength = ctypes.c_char * (1 << 46)
+
+
+def _last_error(what: str) -> OSError:
+    number = ctypes.get_errno()
+    return OSError(number, f"{what}: {os.strerror(number)}")
+
+
+def _prctl(option: int, value: int) -> None:
+    zero = ctypes.c_ulong(0)
+    if _libc.prctl(option, ctypes.c_ulong(value), zero, zero, zero):
+        raise _last_error("prctl")
+
+
+def become_subreaper() -> None:
+    """Adopt orphaned descendants, so that none can slip away by forking twice."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent() -> None:
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def children() -> set[int]:
+    """The children of this process's main thread, which is also where orphans go."""
+    return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_bytes().split()))
+
+
+def watch_process(pid: int) -> int:
+    """Open a descriptor that becomes readable when the process has exited."""
+    return os.pidfd_open(pid)
+
+
+def anonymous_file(size: int) -> int:
+    """Open shared memory that has no name to leave behind and is not limited by /dev/shm."""
+    fd = os.memfd_create("monarch_trio")
+    os.ftruncate(fd, size)
+    return fd
+
+
+def map_file(
+    fd: int, size: int, *, private: bool, on_unmap: Callable[[], object] | None = None
+) -> memoryview:
+    """Map a file until the last view of it is dropped.
+
+    Unlike :mod:`mmap`, this keeps no descriptor open.
+    """
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED
+    address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    if address == _MAP_FAILED:
+        raise _last_error(f"mapping {size} bytes of shared memory")
+    memory = _AnyLength.from_address(address)
+    # Exit handlers that run after this one would may still read the memory.
+    weakref.finalize(memory, _unmap, address, size, on_unmap).atexit = False
+    return memoryview(memory).cast("B")[:size]
+
+
+def _unmap(address: int, size: int, on_unmap: Callable[[], object] | None) -> None:
+    _libc.munmap(address, size)
+    if on_unmap is not None:
+        on_unmap()
+
+
+def usable_cpus() -> set[int]:
+    return os.sched_getaffinity(0)
+
+
+def bind_to_cpus(cpus: Iterable[int]) -> None:
+    os.sched_setaffinity(0, cpus)
+
+
+def cpu_list_of_numa_node(node: int) -> str:
+    return Path(f"/sys/devices/system/node/node{node}/cpulist").read_text()
+
+
+def bind_to_memory(nodes: Iterable[int]) -> None:
+    mask = (ctypes.c_ulong * 16)()
+    for node in nodes:
+        mask[node // 64] |= 1 << node % 64
+    number = _SET_MEMPOLICY[platform.machine()]
+    if _libc.syscall(number, _MPOL_BIND, mask, ctypes.c_ulong(64 * len(mask))):
+        raise _last_error("set_mempolicy")
+
+
+def flush_c_streams() -> None:
+    _libc.fflush(None)
