@@ -23,6 +23,7 @@ _NUMPY_KINDS: Mapping[type, str] = {bool: "b", int: "iu", float: "iuf", complex:
 _PROMOTIONS: Mapping[type, tuple[type, ...]] = {float: (int,), complex: (int, float)}
 # Other iterables may be endless, or be used up by looking at them.
 _SAFE_TO_ITERATE = (list, tuple, set, frozenset, deque, dict, str, bytes)
+_FEW_ITEMS = 16
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -43,8 +44,8 @@ class Walk:
     """The state of one pass over a value."""
 
     tables: Tables
-    ancestors: frozenset[tuple[int, int]] = frozenset()
-    """The ids of the (check, value) pairs that are under way further out."""
+    seen: dict[tuple[int, int], object] = dataclasses.field(default_factory=dict)
+    """The values of recursive forms that have passed or are under way, by (check, value) ids."""
 
 
 class Check:
@@ -123,6 +124,7 @@ class Items(Instance):
     def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         if not issubclass(self._cls, _SAFE_TO_ITERATE):
             values = [value if isinstance(value, _SAFE_TO_ITERATE) else () for value in values]
+        values = _without_repeats(values)
         items = _flatten(values)
         if items is values[0]:
             items = tabulate(items, walk.tables, typed=True) or items
@@ -144,6 +146,7 @@ class Entries(Instance):
     def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         if type(values) is Table and self._passes(values.columns, walk):
             return None
+        values = _without_repeats(values)
         if mismatch := self._key(_flatten(values), walk):
             return mismatch.within(_locate(values, mismatch.index)[0], ".keys()")
         if isinstance(self._value, Unchecked):
@@ -248,7 +251,7 @@ class AnyOf(Check):
 
 
 class Recursion(Check):
-    """Stands for a form inside that same form, and stops at values that contain themselves."""
+    """Stands for a form inside that same form, and looks at each value there once."""
 
     target: Check
 
@@ -257,17 +260,32 @@ class Recursion(Check):
 
     def examine(self, values: Values, walk: Walk) -> Mismatch | None:
         fresh = {(id(self), id(value)): index for index, value in enumerate(values)}
-        owners = [index for key, index in fresh.items() if key not in walk.ancestors]
+        owners = [index for key, index in fresh.items() if key not in walk.seen]
         if not owners:
             return None
-        deeper = Walk(walk.tables, walk.ancestors.union(fresh))
-        mismatch = self.target.examine([values[i] for i in owners], deeper)
-        return mismatch and mismatch.within(owners[mismatch.index])
+        known = len(walk.seen)
+        walk.seen.update((key, values[index]) for key, index in fresh.items())
+        if (mismatch := self.target.examine([values[i] for i in owners], walk)) is None:
+            return None
+        while len(walk.seen) > known:  # a union may go on to try another member
+            walk.seen.popitem()
+        return mismatch.within(owners[mismatch.index])
 
 
 def _numpy_kind(kind: type) -> str:
     numpy = sys.modules.get("numpy")
     return str(numpy.dtype(kind).kind) if numpy and issubclass(kind, numpy.generic) else "O"
+
+
+def _without_repeats(collections: Values) -> Values:
+    """Empty the later appearances of a collection, or ``[row] * n`` would cost n times its size."""
+    if len(collections) == 1 or sum(map(len, collections)) < _FEW_ITEMS * len(collections):
+        return collections
+    firsts: dict[int, int] = {}
+    return [
+        collection if firsts.setdefault(id(collection), index) == index else {}
+        for index, collection in enumerate(collections)
+    ]
 
 
 def _flatten(collections: Values) -> Values:

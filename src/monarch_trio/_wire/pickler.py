@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import cloudpickle  # type: ignore[import-untyped]
 
 from .buffers import Buffers, Reduction
+from .containers import container_base, reduce_container
 from .reducers import REDUCERS, reduce_exception
 from .tables import Table, Tables
 
@@ -49,7 +50,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def dump(self, value: object, tables: Tables | None = None) -> None:
         if tables:
-            value = self._with_tables(value, list(tables.values()))
+            value = self._with_tables(value, sorted(tables.values(), key=lambda t: not t.is_flat))
         try:
             pickle.Pickler.dump(self, value)
         except (Unpicklable, RecursionError, MemoryError):
@@ -64,7 +65,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         memo, and our memo says that the real ones have been written there.
         """
         self.chunks.append((pickle.EMPTY_LIST + pickle.MEMOIZE + pickle.POP) * len(tables))
-        self.memo = {id(table.rows): (slot, table.rows) for slot, table in enumerate(tables)}
+        self.memo = {id(table.values): (slot, table.values) for slot, table in enumerate(tables)}
         return _Call(operator.getitem, (*tables, value), -1)
 
     def size(self) -> int:
@@ -94,6 +95,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return lambda _, error: reduce_exception(error)
         if reduce := REDUCERS.get(kind) or cloudpickle.Pickler.dispatch_table.maps[0].get(kind):
             return lambda _, value: reduce(value)
+        if base := container_base(kind):
+            return lambda _, value: reduce_container(base, value)
         return None
 
     def reduce_definition(self, definition: Any) -> Reduction | None:

@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import dataclasses
 import functools
+import io
 import marshal
 import operator
 import sys
@@ -90,6 +91,22 @@ def _reduce_alias(alias: Any) -> Reduction | None:
     return None if _is_importable(alias) else (operator.getitem, ((Any,), 0))
 
 
+def _reduce_memoryview(view: memoryview) -> Reduction:
+    return _memoryview, (bytearray(view), view.format, view.shape)  # cloudpickle would send bytes
+
+
+def _memoryview(data: bytearray, item_format: Any, shape: tuple[int, ...]) -> object:
+    return memoryview(data).cast(item_format, shape) if data else memoryview(data)
+
+
+def _reduce_text_file(file: io.TextIOWrapper) -> Reduction:
+    for name in ("stdout", "stderr"):
+        if file is getattr(sys, name):
+            return getattr, (sys, name)
+    # Cloudpickle would send a StringIO of what the file holds.
+    raise TypeError("an open file cannot travel; send its path or its contents")
+
+
 def _is_importable(named: Any) -> bool:
     name = getattr(named, "__qualname__", named.__name__)
     try:
@@ -101,6 +118,8 @@ def _is_importable(named: Any) -> bool:
 
 REDUCERS: Mapping[type, Callable[[Any], Reduction | None]] = {
     types.CodeType: _reduce_code,
+    memoryview: _reduce_memoryview,
+    io.TextIOWrapper: _reduce_text_file,
     functools.cached_property: _reduce_cached_property,
     type(functools.cache(len)): _reduce_cached_function,
     typing.NewType: _reduce_new_type,

@@ -162,21 +162,23 @@ def _build(nodes: list[_Node], index: int, built: dict[int, BaseException]) -> B
             members = [_build(nodes, member, built) for member in node.members]
             arguments.append(members or [Exception("left out of the report")])
         built[index] = _instantiate(node, tuple(arguments))
-        for name, value in node.attributes.items():
-            if name != "__notes__" or value.pickled:  # notes have to be a list
-                with contextlib.suppress(Exception):
-                    set_attributes(built[index], {name: value.load()})
     return built[index]
 
 
 def _instantiate(node: _Node, arguments: tuple[Any, ...]) -> BaseException:
-    """An instance of the class, or else of a stand-in derived from its nearest base here."""
-    for depth, value in enumerate(node.classes):
+    """An instance of the class, or else of a stand-in derived from the nearest one that works."""
+    attributes = {name: value.load() for name, value in node.attributes.items()}
+    if not isinstance(attributes.get("__notes__", []), list):
+        del attributes["__notes__"]
+    for attempt, value in enumerate([*node.classes[:1], *node.classes]):
         with contextlib.suppress(Exception):
             cls = value.load()
-            if depth > 0:
+            if attempt > 0:
                 cls = _stand_in(node.name, node.module, node.message, cls)
-            return new_exception(cls, arguments)
+            error = new_exception(cls, arguments)
+            set_attributes(error, attributes)
+            str(error)  # it may need an attribute that could not travel
+            return error
     return _stand_in(node.name, node.module, node.message, Exception)(*arguments)
 
 

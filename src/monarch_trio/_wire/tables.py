@@ -1,71 +1,64 @@
 """Long lists of like records, seen as columns for both checking and sending.
 
-Pickle spends microseconds on each object. A table is read and rebuilt by passes that run in C.
+Pickle spends a microsecond on each object. A table is read and rebuilt by passes that run in C.
 """
 
 import copyreg
 import gc
-import marshal
+import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from itertools import repeat
-from operator import attrgetter, countOf, itemgetter, setitem
-from pickle import PickleBuffer
+from operator import attrgetter, countOf, itemgetter, length_hint
 from types import MemberDescriptorType, NoneType
 from typing import Any, TypeAlias
 
-from .buffers import Data, Reduction
+import msgspec
+
+from .buffers import Reduction
 from .hints import field_names
 
 _MIN_ROWS = 64
+_SHORT_TEXT = 128
 _ATOMS = frozenset({NoneType, bool, int, float, str})
 _STOCK_PICKLING = ("builtins", "dataclasses", "attr._make")
 _PICKLING_METHODS = ("__reduce_ex__", "__reduce__", "__getstate__", "__setstate__")
 
 
 class Column(Sequence[Any]):
-    """One field of every row, read on demand: a copy would cost as much as the check."""
+    """Values, with their types found once."""
 
-    def __init__(self, rows: list[Any], get: Callable[[Any], Any]) -> None:
-        self._rows = rows
-        self._get = get
-        self.kinds = _scan_kinds(self)
+    def __init__(self, values: list[Any]) -> None:
+        self.values = values
+        self.kinds = kinds_of(values)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self.values)
 
     def __getitem__(self, index: Any) -> Any:
-        return self._get(self._rows[index])
+        return self.values[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self._get, self._rows)
+        return iter(self.values)
+
+    @property
+    def is_flat(self) -> bool:
+        return _ATOMS.issuperset(self.kinds)
 
 
-class Table(Sequence[Any]):
+class Table(Column):
     """The rows of a list. It loads by filling that list, which the pickle has made empty."""
 
-    def __init__(self, rows: list[Any], columns: Mapping[str | int, Column]) -> None:
-        self.rows = rows
-        self.columns = columns
-        self.kinds = (type(rows[0]),)
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.rows[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.rows)
+    columns: Mapping[Any, Column]
+    reduction: Reduction
 
     def __reduce__(self) -> Reduction:
-        (cls,) = self.kinds
-        if cls in (dict, tuple):
-            # Marshal is quicker than pickle, but turns any buffer into bytes. Atoms are safe.
-            return _fill_with_builtins, (self.rows, PickleBuffer(marshal.dumps(self.rows)))
-        columns = {name: list(column) for name, column in self.columns.items()}
-        return _fill_with_records, (self.rows, cls, columns)
+        return self.reduction
+
+    @property
+    def is_flat(self) -> bool:
+        return all(column.is_flat for column in self.columns.values())
 
 
 Tables: TypeAlias = dict[int, Table]
@@ -74,48 +67,54 @@ Tables: TypeAlias = dict[int, Table]
 
 def kinds_of(values: Sequence[Any]) -> Collection[type]:
     """The types in a sequence, in order of appearance."""
-    return values.kinds if type(values) is Column or type(values) is Table else _scan_kinds(values)
-
-
-def _scan_kinds(values: Sequence[Any]) -> Collection[type]:
-    if values and countOf(map(type, values), type(values[0])) == len(values):
-        return (type(values[0]),)
-    return dict.fromkeys(map(type, values))
+    if type(values) is Column or type(values) is Table:
+        return values.kinds
+    kinds = list(map(type, values))
+    return kinds[:1] if kinds and kinds.count(kinds[0]) == len(kinds) else dict.fromkeys(kinds)
 
 
 def tabulate(value: Any, tables: Tables, *, typed: bool) -> Table | None:
     """If ``value`` can travel as a table, add that to ``tables`` and return it.
 
     A row that nothing else refers to has no identity to lose. The rows of a ``typed`` list may
-    arrive as a tree, so they need only be free of cycles, as rows of atoms are.
+    arrive as a tree, so they need only be free of cycles, as flat rows are.
     """
     if type(value) is not list or len(value) < _MIN_ROWS:
         return None
     if id(value) in tables:
         return tables[id(value)]
-    cls = type(value[0])
-    if not _looks_tabular(value[0]) or len(_scan_kinds(value)) > 1:
+    if not _looks_tabular(value[0], typed) or not (typed or _are_private(value)):
         return None
-    columns = _columns(value, cls) if typed or cls is tuple or _are_private(value) else None
-    if not columns:
-        return None
-    is_flat = all(_ATOMS.issuperset(column.kinds) for column in columns.values())
-    if not is_flat and (cls in (dict, tuple) or not _are_private(value)):
-        return None
-    return tables.setdefault(id(value), Table(value, columns))
+    table = Table(value)
+    try:
+        if len(table.kinds) > 1:
+            return None
+        done = _lay_out_dicts(table) if dict in table.kinds else _lay_out_records(table)
+    except (AttributeError, LookupError, OverflowError, UnicodeError):
+        return None  # a row lacks a field, or MessagePack cannot hold one
+    # An object in one table could be built from the list of another that is not yet filled. So
+    # only one table may hold objects, and it is loaded last.
+    if done and not table.is_flat:
+        done = _are_private(value) and all(other.is_flat for other in tables.values())
+    return tables.setdefault(id(value), table) if done else None
 
 
-def _looks_tabular(row: Any) -> bool:
+def _looks_tabular(row: Any, typed: bool) -> bool:
     cls: Any = type(row)
-    if cls in (dict, tuple):
-        return _ATOMS.issuperset(map(type, row.values() if cls is dict else row))
+    if cls is dict:
+        # Pickle is quick with dicts. A table gains only where a check reads the columns anyway.
+        return typed and bool(row) and _ATOMS.issuperset(map(type, row.values()))
     fields = field_names(cls)
-    if fields is None or not _pickles_as_usual(cls):
+    if not fields or not _pickles_as_usual(cls):
         return False
     if issubclass(cls, tuple):
         return not hasattr(row, "__dict__")
-    slots = set() if hasattr(row, "__dict__") else set(fields)
-    return _slots(cls) == slots and cls.__new__ is object.__new__
+    if hasattr(row, "__dict__"):
+        members = (inspect.getattr_static(cls, name, None) for name in vars(row))
+        is_plain = not _slots(cls) and not any(map(inspect.isdatadescriptor, members))
+    else:
+        is_plain = _slots(cls) == set(fields)
+    return is_plain and cls.__new__ is object.__new__
 
 
 def _pickles_as_usual(cls: type) -> bool:
@@ -136,28 +135,46 @@ def _are_private(rows: list[Any]) -> bool:
     return countOf(map(sys.getrefcount, rows), alone) == len(rows)
 
 
-def _columns(rows: list[Any], cls: type) -> dict[str | int, Column] | None:
-    """The columns, or None if the rows differ in their fields."""
-    try:
-        if issubclass(cls, tuple):
-            width = len(rows[0])
-            if sum(map(len, rows)) != width * len(rows):
-                return None
-            return {index: Column(rows, itemgetter(index)) for index in range(width)}
-        if cls is not dict and not hasattr(rows[0], "__dict__"):
-            return {name: Column(rows, attrgetter(name)) for name in sorted(_slots(cls))}
-        dicts = rows if cls is dict else list(map(vars, rows))
-        # A dict shows the collector its keys only if one is not exactly a `str`. So this one quick
-        # count rules out both extra keys and keys of other types.
-        if len(gc.get_referents(*dicts)) != len(dicts[0]) * len(dicts):
-            return None
-        return {key: Column(dicts, itemgetter(key)) for key in dicts[0]}
-    except (AttributeError, LookupError):
-        return None
+def _columns(rows: list[Any], keys: Iterable[Any], getter: Any = itemgetter) -> dict[Any, Column]:
+    return {key: Column(list(map(getter(key), rows))) for key in keys}
 
 
-def _fill_with_builtins(rows: list[Any], packed: Data) -> None:
-    rows += marshal.loads(packed)
+def _lay_out_dicts(table: Table) -> bool:
+    """Flat dicts travel as MessagePack. It would convert other values, so the types are checked."""
+    rows = table.values
+    # A dict shows the collector its values, and its keys only if one is not exactly a `str`.
+    # So this one quick count rules out both extra keys and keys of other types.
+    if len(gc.get_referents(*rows)) != len(rows[0]) * len(rows):
+        return False
+    table.columns = _columns(rows, rows[0])
+    if not table.is_flat or any(map(_has_long_text, table.columns.values())):
+        return False
+    table.reduction = _fill_with_dicts, (rows, msgspec.msgpack.encode(rows))
+    return True
+
+
+def _has_long_text(column: Column) -> bool:
+    """Many rows may share one long string, which pickle would send once."""
+    length = len if len(column.kinds) == 1 else length_hint
+    return str in column.kinds and sum(map(length, column)) > _SHORT_TEXT * len(column)
+
+
+def _lay_out_records(table: Table) -> bool:
+    rows, (cls,) = table.values, table.kinds
+    if hasattr(rows[0], "__dict__"):
+        dicts = list(map(vars, rows))
+        if not dicts[0] or sum(map(len, dicts)) != len(dicts[0]) * len(rows):
+            return False
+        table.columns = _columns(dicts, dicts[0])
+    else:
+        table.columns = _columns(rows, field_names(cls) or (), attrgetter)
+    columns = {name: column.values for name, column in table.columns.items()}
+    table.reduction = _fill_with_records, (rows, cls, columns)
+    return True
+
+
+def _fill_with_dicts(rows: list[Any], packed: bytes) -> None:
+    rows += msgspec.msgpack.decode(packed)
 
 
 def _fill_with_records(rows: list[Any], cls: Any, columns: dict[str, list[Any]]) -> None:
@@ -165,9 +182,7 @@ def _fill_with_records(rows: list[Any], cls: Any, columns: dict[str, list[Any]])
         rows += map(tuple.__new__, repeat(cls), zip(*columns.values(), strict=True))
         return
     rows += map(object.__new__, repeat(cls, len(next(iter(columns.values())))))
-    dicts: list[Any] = [] if _slots(cls) else list(map(vars, rows))
+    # `setattr` is the quicker, but a class may be frozen, or convert what it is given.
+    assign: Any = setattr if cls.__setattr__ is object.__setattr__ else object.__setattr__
     for name, column in columns.items():
-        if dicts:
-            deque(map(setitem, dicts, repeat(name), column), maxlen=0)
-        else:
-            deque(map(getattr(cls, name).__set__, rows, column), maxlen=0)
+        deque(map(assign, rows, repeat(name), column), maxlen=0)

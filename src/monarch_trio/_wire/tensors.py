@@ -6,6 +6,7 @@ Every kind of tensor is taken apart into plain dense ones, and those travel as t
 import contextlib
 import ctypes
 import sys
+import threading
 import warnings
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -18,6 +19,7 @@ from .buffers import LARGE, Data, Reduction, defer
 _CPU = torch.device("cpu")
 _STOCK_REDUCERS = (Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 _ROW_MAJOR = (torch.sparse_csr, torch.sparse_bsr)
+_filters_lock = threading.Lock()  # two threads in `catch_warnings` can leave its filter in place
 
 
 class _Memory(ctypes.c_ubyte * sys.maxsize):  # type: ignore[misc]
@@ -75,18 +77,34 @@ def _reduce_dense(tensor: Tensor, sent: dict[Hashable, Tensor]) -> Reduction:
     strides = tensor.stride() if contiguous or order else None
     # Tensors that fill the same memory share it whatever their shapes; others only if identical.
     extent = size if strides is not None else (shape, tensor.stride())
-    memory = (tensor.data_ptr(), device, dtype, extent, tensor.is_conj(), tensor.is_neg())
-    if size and (first := sent.setdefault(memory, tensor)) is not tensor:
+    address, is_conj, is_neg = tensor.data_ptr(), tensor.is_conj(), tensor.is_neg()
+    if size and not device and not (address and _fits_storage(tensor, contiguous)):
+        raise ValueError("the tensor's storage has been freed or shrunk")
+    memory = (address, device, dtype, extent, is_conj, is_neg)
+    if size and address and (first := sent.setdefault(memory, tensor)) is not tensor:
         return _alias, (first, shape, strides)
     source = tensor.permute(order) if order else tensor
     data: object
     if size >= LARGE:
         data = defer(size, lambda: _view(_flat(source)))
     else:
-        flat = source if contiguous and not (device or memory[-1] or memory[-2]) else _flat(source)
+        flat = source if contiguous and not (device or is_conj or is_neg) else _flat(source)
         data = ctypes.string_at(flat.data_ptr(), size)
     name = str(dtype).removeprefix("torch.")
     return _dense, (data, name, shape, strides, device and device.type)
+
+
+def _fits_storage(tensor: Tensor, contiguous: bool) -> bool:
+    """Sharded training frees the storage under live tensors. Reading one would crash us."""
+    if contiguous:
+        span = tensor.numel()
+    else:
+        span = 1 + sum(
+            (n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)
+        )
+    return (
+        int(tensor.storage_offset()) + span
+    ) * tensor.itemsize <= tensor.untyped_storage().nbytes()
 
 
 def _memory_order(tensor: Tensor) -> list[int] | None:
@@ -113,6 +131,8 @@ def _dense(
     strides: tuple[int, ...] | None,
     device_type: str | None,
 ) -> Tensor:
+    if dtype_name == "complex32":  # allocating one prints a notice, but viewing as one does not
+        return _dense(data, "int32", shape, strides, device_type).view(torch.complex32)
     dtype = getattr(torch, dtype_name)
     if isinstance(data, memoryview):
         storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
@@ -213,5 +233,5 @@ def _quantized(
 @contextlib.contextmanager
 def _without_notices() -> Iterator[None]:
     """Torch tells each process that a feature is new or old. The sender has been told."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):
+    with _filters_lock, warnings.catch_warnings(action="ignore", category=UserWarning):
         yield
