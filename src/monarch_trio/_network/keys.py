@@ -1,9 +1,8 @@
 """The key that a cluster shares, and its file."""
 
-import datetime
 import os
 import re
-import secrets
+from functools import partial
 from typing import Self
 
 import attrs
@@ -37,12 +36,12 @@ class Key:
 
     @classmethod
     def generate(cls) -> Self:
-        return cls(secrets.token_bytes(_SECRET_SIZE), *_make_certificate())
+        return cls(os.urandom(_SECRET_SIZE), *_make_certificate())
 
     @classmethod
     def ephemeral(cls) -> Self:
         """Make a key with no certificate, which is cheap and enough for ``ws://``."""
-        return cls(secrets.token_bytes(_SECRET_SIZE))
+        return cls(os.urandom(_SECRET_SIZE))
 
     def to_bytes(self) -> bytes:
         return (
@@ -52,8 +51,9 @@ class Key:
 
     @classmethod
     def from_bytes(cls, data: bytes, *, origin: str = "the data") -> Self:
-        # Editors and secret stores add byte order marks and change line ends.
-        text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n").strip() + "\n"
+        # Editors, terminals and secret stores add byte order marks and change white space.
+        lines = (line.strip() for line in data.decode("utf-8-sig", "replace").splitlines())
+        text = "".join(f"{line}\n" for line in lines if line)
         first_line = _FIRST_LINE.match(text)
         if first_line is None:
             raise KeyFileError(f"{origin} is not a key file; make one with `monarch-trio keygen`")
@@ -71,7 +71,7 @@ class Key:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         try:
-            with open(path, "rb") as file:
+            with open(os.path.expanduser(path), "rb") as file:
                 mode = os.fstat(file.fileno()).st_mode
                 data = file.read(_LARGEST_FILE)
         except FileNotFoundError:
@@ -88,7 +88,7 @@ class Key:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a new file that only its owner can read."""
         try:
-            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            with open(os.path.expanduser(path), "xb", opener=partial(os.open, mode=0o600)) as file:
                 file.write(self.to_bytes())
         except FileExistsError:
             raise KeyFileError(f"{path} exists already, and a key overwrites nothing") from None
@@ -97,6 +97,8 @@ class Key:
 
 
 def _make_certificate() -> tuple[str, str]:
+    import datetime
+
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes
     from cryptography.hazmat.primitives.asymmetric import ec

@@ -24,13 +24,25 @@ class Line:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic = traffic
         self._connection: Connection | None = None
-        self._created_at = trio.current_time()
+        self._attached_at = self._renewed_at = trio.current_time()
         self._replaced = trio.Event()
         self._needed = trio.Event()
 
     @property
     def heard_at(self) -> float:
-        return self._created_at if self._connection is None else self._connection.heard_at
+        return self._attached_at if self._connection is None else self._connection.heard_at
+
+    @property
+    def alive_at(self) -> float:
+        """Like `heard_at`, except that of handshakes with nothing in between only the first counts.
+
+        Otherwise a path that passes only small packets would be redialled for ever.
+        """
+        return self.heard_at if self._has_carried else self._renewed_at
+
+    @property
+    def _has_carried(self) -> bool:
+        return self._connection is None or self._connection.heard_at > self._attached_at
 
     @property
     def in_use(self) -> bool:
@@ -38,7 +50,9 @@ class Line:
 
     def attach(self, connection: Connection) -> None:
         self.hang_up()
-        self._connection = connection
+        if self._has_carried:
+            self._renewed_at = trio.current_time()
+        self._connection, self._attached_at = connection, trio.current_time()
         self._replaced.set()
 
     def hang_up(self) -> None:

@@ -54,13 +54,14 @@ class MemoryInternet:
         self.drop(a, b, silently=True)
 
     def repair(self, a: str, b: str) -> None:
-        if repaired := self._partitions.pop(frozenset((a, b)), None):
-            repaired.set()
+        if (pair := frozenset((a, b))) in self._partitions:
+            self._partitions.pop(pair).set()
 
     def hold(self, source: str, target: str) -> None:
         """Keep back all that goes in one direction, losing nothing, until `release`."""
         route = self._route(source, target)
-        route.released = route.released or trio.Event()
+        if route.released is None:
+            route.released = trio.Event()
 
     def release(self, source: str, target: str) -> None:
         route = self._route(source, target)
@@ -93,8 +94,8 @@ class MemoryInternet:
         await trio.sleep(there.delay() + back.delay())
         await there.wait_until_released()
         await back.wait_until_released()
-        while repaired := self._partitions.get(frozenset((source.name, address.host))):
-            await repaired.wait()
+        while (pair := frozenset((source.name, address.host))) in self._partitions:
+            await self._partitions[pair].wait()
         target = self._machines[address.host]
         if source.crashed or not target.answers:
             await trio.sleep_forever()

@@ -15,6 +15,7 @@ from .sockets import Socket
 SUBPROTOCOL = "monarch-trio"
 
 _ALLOWANCE = STRANGER_LIMIT + (16 << 10)
+_ACCEPTED = b"HTTP/1.1 101"
 _WRONG_SCHEME = (
     b"HTTP/1.1 426 Upgrade Required\r\nUpgrade: TLS/1.3\r\n"
     b"Connection: upgrade, close\r\nContent-Length: 0\r\n\r\n"
@@ -51,6 +52,22 @@ class _RationedStream(trio.abc.Stream):
         await trio.lowlevel.checkpoint()
 
 
+class _ClientStream(_RationedStream):
+    """Judges the answer by its start, where trio-websocket would wait for the end of a web page."""
+
+    _answered = False
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        data = await super().receive_some(max_bytes)
+        if not self._answered and not _ACCEPTED.startswith(data[: len(_ACCEPTED)]):
+            if data == _WRONG_SCHEME:
+                raise Broken("it expects TLS; dial it with wss://")
+            line = data.splitlines()[0][:80].decode("latin-1")
+            raise Broken(f"it answered {line!a}, not as a monarch-trio host")
+        self._answered = True
+        return data
+
+
 class _WebSocketStranger:
     def __init__(self, websocket: trio_websocket.WebSocketConnection) -> None:
         self._websocket = websocket
@@ -71,7 +88,7 @@ async def open_as_client(
     async def upgrade(nursery: trio.Nursery) -> trio_websocket.WebSocketConnection:
         websocket = await trio_websocket.wrap_client_stream(
             nursery,
-            _RationedStream(socket),  # type: ignore[arg-type]  # any stream will do
+            _ClientStream(socket),  # type: ignore[arg-type]  # any stream will do
             address.authority,
             address.path,
             subprotocols=[SUBPROTOCOL],
@@ -117,22 +134,16 @@ async def _open(
         async with trio.open_nursery(strict_exception_groups=True) as nursery:
             result = await authenticate(_WebSocketStranger(await upgrade(nursery)))
             nursery.cancel_scope.cancel()
-    except ExceptionGroup as group:
-        raise _explain(group.exceptions[0]) from None
-    return result
+        return result
+    except* Exception as group:
+        failure = _explain(group.exceptions[0])
+    raise failure  # inside `except*`, Python before 3.11.4 would wrap it in a group
 
 
 def _explain(error: Exception) -> Broken:
     match error:
         case Broken():
             return error
-        case trio_websocket.ConnectionRejected(status_code=426) if (
-            b"upgrade",
-            b"TLS/1.3",
-        ) in error.headers:
-            return Broken("it expects TLS; dial it with wss://")
-        case trio_websocket.ConnectionRejected(status_code=status):
-            return Broken(f"it answered with HTTP status {status}, not as a monarch-trio host")
         case trio_websocket.ConnectionClosed():
             return Broken("it closed the websocket before proving the key")
         case _:

@@ -1,7 +1,7 @@
 """A TCP socket, with or without TLS, that can be written to without awaiting.
 
-`trio.SSLStream` moves 0.6 GiB/s, since all bytes pass through two memory buffers. OpenSSL is used
-on the non-blocking socket itself instead.
+`trio.SSLStream` passes all bytes through two memory buffers, which is too slow for bulk data.
+OpenSSL is used on the non-blocking socket itself instead.
 """
 
 import socket
@@ -80,32 +80,33 @@ class Socket:
 
     def _push(self) -> None:
         try:
-            if len(self.backlog) == 1:
-                self._send_backlog()
-            else:
-                self._send_backlog_corked()
+            if len(self.backlog) == 1 and len(self.backlog[0]) <= _TLS_RECORD_SIZE:
+                self._advance(self._raw.send(self.backlog[0]))
+            elif isinstance(self._raw, ssl.SSLSocket):
+                self._push_records()
+            elif self.backlog:
+                self._advance(self._raw.sendmsg(self.backlog))
         except _WOULD_BLOCK:
             pass
         except OSError:
             # The reader finds out too, after it has had whatever did arrive.
             self.backlog.clear()
 
-    def _send_backlog_corked(self) -> None:
-        # Otherwise each header and each TLS record would be a packet, and wake the peer.
+    def _push_records(self) -> None:
+        # Uncorked, each TLS record would be a packet, and wake the peer.
         self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
         try:
-            self._send_backlog()
+            while self.backlog:
+                self._advance(self._raw.send(self.backlog[0]))
         finally:
             self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
-    def _send_backlog(self) -> None:
+    def _advance(self, sent: int) -> None:
         backlog = self.backlog
-        while backlog:
-            count = self._raw.send(backlog[0])
-            if count == len(backlog[0]):
-                backlog.popleft()
-            else:
-                backlog[0] = memoryview(backlog[0])[count:]
+        while backlog and sent >= len(backlog[0]):
+            sent -= len(backlog.popleft())
+        if sent:
+            backlog[0] = memoryview(backlog[0])[sent:]
 
     async def read(self) -> bytes:
         """Return some bytes. This waits first, which is cheaper than a read that finds nothing."""

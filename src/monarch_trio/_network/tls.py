@@ -2,24 +2,27 @@
 
 import os
 import ssl
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 from .errors import Broken, WrongPeer
-from .keys import Key
+from .keys import Key, KeyFileError
 
 _NO_CERTIFICATE = "this key has no certificate, so it is good for ws:// only"
+_DAMAGED = "the certificate in the key file is damaged; copy the file again"
 
 
 def server_context(key: Key) -> ssl.SSLContext:
     if not key.certificate:
-        raise ValueError(_NO_CERTIFICATE)
+        raise KeyFileError(_NO_CERTIFICATE)
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     context.minimum_version = ssl.TLSVersion.TLSv1_3
     context.num_tickets = 0
-    # The ssl module loads private keys only from paths. This one leads to no disk.
-    with open(os.memfd_create("key"), "w") as file:
-        file.write(key.certificate + key.private_key)
-        file.flush()
-        context.load_cert_chain(f"/proc/self/fd/{file.fileno()}")
+    try:
+        with _as_file(key.certificate + key.private_key) as path:
+            context.load_cert_chain(path)
+    except ssl.SSLError:
+        raise KeyFileError(_DAMAGED) from None
     return context
 
 
@@ -33,14 +36,20 @@ def client_context(key: Key, ca: str | None) -> ssl.SSLContext:
     # Renegotiation would make reading wait for writing and the reverse.
     context.options |= ssl.OP_NO_RENEGOTIATION
     try:
-        if "-----BEGIN" in trusted:
-            context.load_verify_locations(cadata=trusted)
-        else:
-            context.load_verify_locations(cafile=trusted)
-    except (OSError, ValueError, TypeError) as error:
-        source = "the key's certificate" if ca is None else "the certificates in `ca`"
-        raise WrongPeer(f"{source} cannot be loaded: {error}") from None
+        with _as_file(trusted) if "-----BEGIN" in trusted else nullcontext(trusted) as path:
+            context.load_verify_locations(path)
+    except (OSError, ValueError) as error:
+        raise WrongPeer(_DAMAGED if ca is None else f"`ca` cannot be loaded: {error}") from None
     return context
+
+
+@contextmanager
+def _as_file(pem: str) -> Iterator[str]:
+    """Give a path that leads to no disk: from memory, `ssl` takes no key and only pure ASCII."""
+    with open(os.memfd_create("pem"), "wb") as file:
+        file.write(pem.encode())
+        file.flush()
+        yield f"/proc/self/fd/{file.fileno()}"
 
 
 def explain(error: OSError, context: ssl.SSLContext) -> Broken:

@@ -72,7 +72,10 @@ class Trunk(Generic[BlobT]):
                 self._frames.signal(Signal.WANT_BULK)
 
     def close(self) -> None:
-        """End the trunk once both ends have the frames sent so far. Bulk data is not waited for."""
+        """End the trunk once both ends have the frames sent so far. Bulk data is not waited for.
+
+        If the peer is lost before it has confirmed that, `run` raises `TrunkLost`.
+        """
         if self._state is _State.OPEN:
             self._state = _State.CLOSING
             self._frames.signal(Signal.END)
@@ -89,7 +92,8 @@ class Trunk(Generic[BlobT]):
         callback or from ``allocate``, which is raised here.
         """
         try:
-            self._frames.on_frame, self._bulk.on_bulk = on_frame, on_bulk
+            if self._state is not _State.ENDED:
+                self._frames.on_frame, self._bulk.on_bulk = on_frame, on_bulk
             for frame in self._early_frames:
                 on_frame(frame)
             self._early_frames.clear()
@@ -103,7 +107,7 @@ class Trunk(Generic[BlobT]):
 
     def abort(self, reason: str) -> None:
         """End the trunk at once. Unless it was closing anyway, `run` raises `TrunkLost`."""
-        self._end(TrunkLost(reason))
+        self._end(TrunkLost(reason) if self._state is _State.OPEN else None)
 
     def attach(self, purpose: Purpose, connection: Connection) -> None:
         """For the station: move to a new connection."""
@@ -118,7 +122,7 @@ class Trunk(Generic[BlobT]):
         try:
             with self._scope:
                 await self._work()
-        except ExceptionGroup as group:
+        except* Exception as group:
             self._end(_first_cause(group))
         finally:
             self.abort("this end of the trunk was stopped")
@@ -137,7 +141,7 @@ class Trunk(Generic[BlobT]):
 
     async def _keep_lease(self) -> None:
         frames = self._lines[Purpose.FRAMES]
-        while (left := frames.heard_at + self._liveness - trio.current_time()) > 0:
+        while (left := frames.alive_at + self._liveness - trio.current_time()) > 0:
             await trio.sleep(min(left, self._liveness / _BEATS_PER_LEASE))
             for line in self._lines.values():
                 if line.in_use:
@@ -145,10 +149,10 @@ class Trunk(Generic[BlobT]):
                     self._check_for_stall(line)
         silence = f"has been silent for {self._liveness:g} s"
         if self._dialler is None:
-            self.abort(f"the peer {silence}")
+            self._end(TrunkLost(f"the peer {silence}"))
         else:
             cause = self._dialler.last_failure or "no answer"
-            self.abort(f"{self._dialler.address} {silence} (redialling: {cause})")
+            self._end(TrunkLost(f"{self._dialler.address} {silence} (redialling: {cause})"))
 
     def _check_for_stall(self, line: Line) -> None:
         silent_beats = (trio.current_time() - line.heard_at) / self._liveness * _BEATS_PER_LEASE
@@ -172,10 +176,11 @@ class Trunk(Generic[BlobT]):
     def _end(self, error: BaseException | None) -> None:
         if self._state is _State.ENDED:
             return
-        # The last word of a goodbye can always go missing, so losing a closing trunk is no error.
-        if self._state is _State.OPEN or not isinstance(error, TrunkLost):
+        # The last word of a goodbye can always go missing, which is no error.
+        if self._state is not _State.SETTLING or not isinstance(error, TrunkLost):
             self._error = error
         self._state = _State.ENDED
+        self._frames.on_frame = self._bulk.on_bulk = _discard
         self._scope.cancel()
         for line in self._lines.values():
             line.hang_up()
@@ -186,6 +191,10 @@ class Trunk(Generic[BlobT]):
         error, self._error = self._error, None
         assert error is not None
         return error
+
+
+def _discard(*arrival: object) -> None:
+    pass
 
 
 def _first_cause(error: BaseException) -> BaseException:

@@ -1,8 +1,7 @@
 """The real network: websockets over TCP.
 
-trio-websocket opens and authenticates each connection, and then hands the socket over. It cannot
-carry the rest within our budget: a round trip through it takes 240 µs against 60 µs on a bare
-socket, and it masks 0.5 GiB/s where bulk data needs 3.
+trio-websocket opens and authenticates each connection, and then hands the socket over. It is
+several times too slow to carry the rest, for small messages and for bulk data alike.
 """
 
 import errno
