@@ -1,0 +1,3 @@
+from testbed import lan
+
+__all__ = ["lan"]
