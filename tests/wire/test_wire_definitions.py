@@ -96,6 +96,9 @@ class Tuple(typing.NamedTuple):
 class Dict(typing.TypedDict):
     a: int
 
+class LongerDict(Dict, total=False):
+    b: int
+
 class Planet(enum.Enum):
     EARTH = (1, 2)
 
@@ -105,6 +108,8 @@ class Planet(enum.Enum):
 class Access(enum.Flag):
     READ = 1
     WRITE = 2
+    ALL = READ | WRITE
+    VIEW = READ
 
 class Base(abc.ABC):
     @abc.abstractmethod
@@ -146,7 +151,8 @@ class Failure(Exception):
         "[Tuple(n) for n in range(100)]",
         "Dict(a=1), Dict.__required_keys__",
         "Planet.EARTH, Planet.EARTH.mass, Planet((1, 2))",
-        "Access.READ | Access.WRITE",
+        "LongerDict(a=1), LongerDict.__required_keys__, LongerDict.__optional_keys__",
+        "Access.READ | Access.WRITE, Access['VIEW'], Access.ALL.name",
         "Shape().size(), Shape().label, isinstance(Shape(), Base), Base.__abstractmethods__",
         "Failure(code=3).code",
     ],
@@ -211,8 +217,8 @@ def test_a_class_defined_again_is_another_class(there, run_script):
 
 
 def test_postponed_annotations_are_checked_there(there, run_script):
-    script = run_script("""
-        from __future__ import annotations
+    script = run_script(f"""
+        {"from __future__ import annotations" if sys.version_info < (3, 14) else ""}
         import dataclasses, typing
         if typing.TYPE_CHECKING:
             import pandas

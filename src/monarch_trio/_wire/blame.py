@@ -2,13 +2,13 @@
 
 import contextlib
 import functools
-import inspect
 import reprlib
 import types
 from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .hints import declared_signature
 from .pickler import Pickler, Unpicklable
 from .signature import SCALARS, Form, too_deep
 
@@ -105,7 +105,7 @@ def _function_parts(function: Any, route: _Route) -> Iterator[tuple[object, _Rou
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with contextlib.suppress(ValueError):  # not assigned yet
             yield cell.cell_contents, route.into(f"{title} uses the enclosing variable", name)
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in declared_signature(function).parameters.items():
         yield parameter.default, route.into(f"{title} has a default for", name)
 
 

@@ -107,16 +107,33 @@ class _DefinitionPickler(Pickler):
             return reduction
         make, arguments, (namespace, extra), _, _, fill = reduction
         entry = _entry_for(cls)
-        namespace.pop("__slotnames__", None)  # a cache that comes with the first pickled instance
+        for cache in ("__slotnames__", "__annotations_cache__"):
+            namespace.pop(cache, None)  # or merely using a class would make it a new version
         if resolved := hints.own_field_types(cls):
             namespace["__annotations__"] = {**hints.declared_annotations(cls), **resolved}
-        _, _, bases, keywords, *_ = arguments
-        if "__slots__" in vars(cls) and not issubclass(cls, enum.Enum) and NamedTuple not in bases:
-            # Cloudpickle sets this after making the class, when it no longer has any effect.
-            keywords["__slots__"] = vars(cls)["__slots__"]
-        skeleton = (entry.class_id, cls.__qualname__, make, arguments)
+        mend = _mend_enum if issubclass(cls, enum.Enum) else _mend_class
+        skeleton = (entry.class_id, cls.__qualname__, make, mend(cls, arguments, namespace))
         state = (self._version_of(entry), fill, (namespace, extra), _member_attributes(cls))
         return _skeleton, skeleton, state, None, None, _fill
+
+
+def _mend_class(cls: type, arguments: Reduction, namespace: dict[str, Any]) -> Reduction:
+    """Correct the arguments from which cloudpickle makes the empty class."""
+    metaclass, name, bases, keywords, *rest = arguments
+    if "__slots__" in namespace and NamedTuple not in bases:
+        # Cloudpickle sets this after making the class, when it no longer has any effect.
+        keywords = {**keywords, "__slots__": namespace["__slots__"]}
+    if hints.is_typed_dict(cls):
+        bases = tuple(base for base in bases if base is not dict)  # its metaclass adds that one
+    return metaclass, name, bases, keywords, *rest
+
+
+def _mend_enum(cls: Any, arguments: Reduction, namespace: dict[str, Any]) -> Reduction:
+    """Make members of the aliases, which cloudpickle takes for plain attributes."""
+    for name in cls.__members__:
+        namespace.pop(name, None)
+    members = {name: member.value for name, member in cls.__members__.items()}
+    return *arguments[:3], members, *arguments[4:]
 
 
 def _member_attributes(cls: type) -> dict[str, dict[str, Any]]:

@@ -88,6 +88,16 @@ if sys.version_info >= (3, 14):
     def declared_signature(function: Any) -> inspect.Signature:
         return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
+    def with_readable_annotations(function: Any) -> Any:
+        """A twin with its annotations as strings."""
+        twin = types.FunctionType(
+            function.__code__, function.__globals__, closure=function.__closure__
+        )
+        for name in ("module", "name", "qualname", "doc", "defaults", "kwdefaults", "dict"):
+            setattr(twin, f"__{name}__", getattr(function, f"__{name}__"))
+        twin.__annotations__ = inspect.get_annotations(function, format=Format.STRING)
+        return twin
+
 else:
 
     def declared_annotations(cls: type) -> dict[str, Any]:
@@ -95,3 +105,6 @@ else:
 
     def declared_signature(function: Any) -> inspect.Signature:
         return inspect.signature(function)
+
+    def with_readable_annotations(function: Any) -> Any:
+        return function

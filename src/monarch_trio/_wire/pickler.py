@@ -14,6 +14,7 @@ import cloudpickle  # type: ignore[import-untyped]
 
 from .buffers import Buffers, Reduction
 from .containers import container_base, reduce_container
+from .hints import with_readable_annotations
 from .reducers import REDUCERS, reduce_exception
 from .tables import Table, Tables
 
@@ -103,7 +104,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """Cloudpickle's way with a function or class. None means that it travels by name."""
         if str(definition.__module__).startswith(__package__):
             return None  # every tensor names a function of ours, so skip the search
-        reduction = cloudpickle.Pickler.reducer_override(self, definition)
+        try:
+            reduction = cloudpickle.Pickler.reducer_override(self, definition)
+        except NameError:  # from Python 3.14, reading an annotation evaluates it
+            twin = with_readable_annotations(definition)
+            reduction = cloudpickle.Pickler.reducer_override(self, twin)
         return None if reduction is NotImplemented else tuple(reduction)
 
     def reduce_class(self, cls: type) -> Reduction | None:

@@ -123,6 +123,8 @@ REDUCERS: Mapping[type, Callable[[Any], Reduction | None]] = {
     functools.cached_property: _reduce_cached_property,
     type(functools.cache(len)): _reduce_cached_function,
     typing.NewType: _reduce_new_type,
+    # From Python 3.14 a reference holds all the globals of its module.
+    typing.ForwardRef: lambda reference: (typing.ForwardRef, (reference.__forward_arg__,)),
     type(dataclasses.MISSING): lambda _: (getattr, (dataclasses, "MISSING")),
     **({typing.TypeAliasType: _reduce_alias} if hasattr(typing, "TypeAliasType") else {}),
 }
