@@ -1,5 +1,6 @@
 """G10: a listener admits no stranger, holds little for one, and goes on serving."""
 
+import collections
 import gc
 import logging
 import ssl
@@ -9,6 +10,7 @@ from contextlib import AsyncExitStack, suppress
 import attrs
 import pytest
 import trio
+import wsproto
 from rig import DEFAULTS, MiB, Tap, check_both_ways, noise, open_rig
 
 from monarch_trio._network import lobby, rfc6455
@@ -38,7 +40,8 @@ NONSENSE = {
     "text": [UPGRADE, frame(b"hello", 1)],
     "an unmasked frame": [UPGRADE, b"\x82\x01a"],
     "a huge frame": [UPGRADE, b"\x82\xff" + (1 << 40).to_bytes(8) + bytes(MiB)],
-    "endless pings": [UPGRADE, frame(b"", 9) * 20_000],
+    "endless pings": [UPGRADE, frame(bytes(100), 9) * 1000],
+    "endless pongs": [UPGRADE, frame(b"", 10) * 20_000],
     "a wrong proof": [UPGRADE, HELLO, frame(noise(100))],
     "a close": [UPGRADE, frame(b"", 8)],
 }
@@ -84,6 +87,27 @@ async def test_nonsense_is_hung_up_on_without_waiting(kind, tls, name):
         assert rig.admitted == [far]
         await check_both_ways(near, far)
         await rig.check_service()
+
+
+@pytest.mark.parametrize("kind", ["ws", "wss"])
+async def test_others_run_while_a_strangers_tiny_frames_are_parsed(kind):
+    async def count_turns():
+        nonlocal turns
+        while True:
+            turns += 1
+            await trio.lowlevel.checkpoint()
+
+    def note_turn(*args, parse=wsproto.Connection.receive_data):
+        parsed[turns] += len(args[1] or b"")
+        parse(*args)
+
+    turns, parsed = 0, collections.Counter()
+    async with open_rig(kind, PATIENT) as rig:
+        rig.nursery.start_soon(count_turns)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(wsproto.Connection, "receive_data", note_turn)
+            await converse(rig.address, NONSENSE["endless pongs"], tls=kind == "wss")
+    assert 0 < max(parsed.values()) <= 1024
 
 
 async def test_a_handshake_may_be_cut_short_anywhere():

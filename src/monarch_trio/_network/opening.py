@@ -15,6 +15,10 @@ from .sockets import Socket
 SUBPROTOCOL = "monarch-trio"
 
 _ALLOWANCE = STRANGER_LIMIT + (16 << 10)
+
+# What is read at once is parsed at once, and a stranger's tiny frames would hold up real peers.
+_SIP = 512
+
 _ACCEPTED = b"HTTP/1.1 101"
 _WRONG_SCHEME = (
     b"HTTP/1.1 426 Upgrade Required\r\nUpgrade: TLS/1.3\r\n"
@@ -41,7 +45,7 @@ class _RationedStream(trio.abc.Stream):
 
     async def receive_some(self, max_bytes: int | None = None) -> bytes:
         assert max_bytes is None
-        data = await self._socket.read()
+        data = await self._socket.read(_SIP)
         self._allowance -= len(data)
         if self._allowance < 0:
             raise Broken("it sent too much before proving the key")

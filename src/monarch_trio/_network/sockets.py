@@ -108,13 +108,15 @@ class Socket:
         if sent:
             backlog[0] = memoryview(backlog[0])[sent:]
 
-    async def read(self) -> bytes:
+    async def read(self, most: int = _TLS_RECORD_SIZE) -> bytes:
         """Return some bytes. This waits first, which is cheaper than a read that finds nothing."""
         while True:
-            if not (isinstance(self._raw, ssl.SSLSocket) and self._raw.pending()):
+            if isinstance(self._raw, ssl.SSLSocket) and self._raw.pending():
+                await trio.lowlevel.checkpoint()
+            else:
                 await self._wait(wait_readable)
             try:
-                data = self._raw.recv(_TLS_RECORD_SIZE)
+                data = self._raw.recv(most)
             except _WOULD_BLOCK:
                 continue
             except OSError as error:
