@@ -144,7 +144,10 @@ async def test_silence_in_one_direction_ends_both_ends(autojump_clock, route):
 
 
 @pytest.mark.parametrize("side", [0, 1])
-async def test_a_path_that_passes_only_small_packets_is_given_up(autojump_clock, monkeypatch, side):
+@pytest.mark.parametrize("as_bulk", [False, True])
+async def test_a_path_for_small_packets_only_is_given_up(
+    autojump_clock, monkeypatch, side, as_bulk
+):
     def put(pipe, message, put=memory_wire.Pipe.put):
         if len(message) > 1400:
             pipe.silence()
@@ -153,9 +156,34 @@ async def test_a_path_that_passes_only_small_packets_is_given_up(autojump_clock,
     monkeypatch.setattr(memory_wire.Pipe, "put", put)
     async with open_rig("memory") as rig:
         ends = await rig.connect()
-        ends[side].trunk.send(bytes(2000))
-        with trio.fail_after(3 * LEASE):
-            assert all([await end.outcome() for end in ends])
+        if as_bulk:
+            ends[side].send_bulk(1, bytes(2000))
+        else:
+            ends[side].trunk.send(bytes(2000))
+        with trio.fail_after((6 if as_bulk else 3) * LEASE):
+            errors = [await end.outcome() for end in ends]
+        assert all(errors)
+        assert any("no bulk data" in str(error) for error in errors) == as_bulk
+
+
+async def test_bulk_that_cannot_get_a_connection_does_not_hang(autojump_clock):
+    async with open_rig("memory") as rig:
+        near, _ = await rig.connect()
+        rig.internet.machine("far").listeners[rig.address.port].close()
+        near.send_bulk(1, b"data")
+        assert "no bulk data has passed for 32 s" in str(await near.outcome())
+        assert "refused" in str(near.error)
+
+
+@pytest.mark.parametrize("side", [0, 1])
+async def test_the_first_bulk_may_come_late_and_behind_slow_frames(autojump_clock, side):
+    async with open_rig("memory") as rig:
+        rig.internet.slow("near", "far", bandwidth=20_000)
+        ends = await rig.connect()
+        await trio.sleep(10 * LEASE)
+        ends[side].trunk.send(bytes(MiB))
+        ends[side].send_bulk(1, b"data")
+        await ends[1 - side].has(frames=1, blobs=1)
 
 
 async def test_the_dialler_sets_the_lease(autojump_clock):

@@ -60,6 +60,8 @@ class Line:
             self._connection.close()
 
     def need_connection(self) -> None:
+        if not self.in_use:
+            self._attached_at = trio.current_time()  # silence counts from here
         self._needed.set()
 
     def beat(self) -> None:

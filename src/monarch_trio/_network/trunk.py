@@ -21,6 +21,9 @@ _BEATS_PER_LEASE = 8
 _SILENT_BEATS_TO_REDIAL = 2.5
 _SILENT_BEATS_TO_HANG_UP = 4.5
 
+# This bounds silence, not a transfer: a path that only frames get through must not hang one.
+_LEASES_FOR_BULK = 4
+
 
 class _State(enum.Enum):
     OPEN = enum.auto()
@@ -65,11 +68,15 @@ class Trunk(Generic[BlobT]):
         if self._state is not _State.OPEN:
             return
         self._bulk.send(bulk_id, data)
-        line = self._lines[Purpose.BULK]
-        if not line.in_use:
-            line.need_connection()
-            if self._dialler is None:
-                self._frames.signal(Signal.WANT_BULK)
+        self._want_bulk_line()
+
+    def _want_bulk_line(self) -> None:
+        if self._lines[Purpose.BULK].in_use:
+            return
+        if self._dialler is None:
+            self._frames.signal(Signal.WANT_BULK)
+        else:
+            self._lines[Purpose.BULK].need_connection()
 
     def close(self) -> None:
         """End the trunk once both ends have the frames sent so far. Bulk data is not waited for.
@@ -140,19 +147,23 @@ class Trunk(Generic[BlobT]):
         self.attach(purpose, await dialler.join(purpose))
 
     async def _keep_lease(self) -> None:
-        frames = self._lines[Purpose.FRAMES]
+        frames, bulk = self._lines[Purpose.FRAMES], self._lines[Purpose.BULK]
+        bulk_lease = self._liveness * _LEASES_FOR_BULK
         while (left := frames.alive_at + self._liveness - trio.current_time()) > 0:
+            if bulk.in_use and trio.current_time() > bulk.alive_at + bulk_lease:
+                raise self._loss(f"answers, but no bulk data has passed for {bulk_lease:g} s")
             await trio.sleep(min(left, self._liveness / _BEATS_PER_LEASE))
             for line in self._lines.values():
                 if line.in_use:
                     line.beat()
                     self._check_for_stall(line)
-        silence = f"has been silent for {self._liveness:g} s"
+        raise self._loss(f"has been silent for {self._liveness:g} s")
+
+    def _loss(self, symptom: str) -> TrunkLost:
         if self._dialler is None:
-            self._end(TrunkLost(f"the peer {silence}"))
-        else:
-            cause = self._dialler.last_failure or "no answer"
-            self._end(TrunkLost(f"{self._dialler.address} {silence} (redialling: {cause})"))
+            return TrunkLost(f"the peer {symptom}")
+        cause = self._dialler.last_failure or "no answer"
+        return TrunkLost(f"{self._dialler.address} {symptom} (redialling: {cause})")
 
     def _check_for_stall(self, line: Line) -> None:
         silent_beats = (trio.current_time() - line.heard_at) / self._liveness * _BEATS_PER_LEASE
@@ -166,8 +177,8 @@ class Trunk(Generic[BlobT]):
             self.close()
             if self._state is _State.CLOSING:
                 self._state = _State.SETTLING
-        elif not self._lines[Purpose.BULK].in_use:
-            self._lines[Purpose.BULK].need_connection()
+        elif self._dialler is not None:
+            self._want_bulk_line()
 
     def _on_settled(self) -> None:
         if self._state is _State.SETTLING:
