@@ -80,26 +80,16 @@ class Socket:
 
     def _push(self) -> None:
         try:
-            if len(self.backlog) == 1 and len(self.backlog[0]) <= _TLS_RECORD_SIZE:
-                self._advance(self._raw.send(self.backlog[0]))
-            elif isinstance(self._raw, ssl.SSLSocket):
-                self._push_records()
-            elif self.backlog:
-                self._advance(self._raw.sendmsg(self.backlog))
+            while self.backlog:
+                if len(self.backlog) == 1 or isinstance(self._raw, ssl.SSLSocket):
+                    self._advance(self._raw.send(self.backlog[0]))
+                else:
+                    self._advance(self._raw.sendmsg(self.backlog))
         except _WOULD_BLOCK:
             pass
         except OSError:
             # The reader finds out too, after it has had whatever did arrive.
             self.backlog.clear()
-
-    def _push_records(self) -> None:
-        # Uncorked, each TLS record would be a packet, and wake the peer.
-        self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, True)
-        try:
-            while self.backlog:
-                self._advance(self._raw.send(self.backlog[0]))
-        finally:
-            self._raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
 
     def _advance(self, sent: int) -> None:
         backlog = self.backlog
