@@ -9,6 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
+from torch._subclasses import FakeTensorMode
 from wire_support import encode, receive, send, size_of
 
 from monarch_trio._wire import tensors
@@ -312,3 +313,12 @@ def test_g6_array_views_and_odd_dtypes(view, side):
 
 def test_a_row_of_an_array_costs_its_own_bytes():
     assert size_of(np.zeros((1000, 1000))[3]) < 8400
+
+
+@small_and_large
+def test_a_tensor_arrives_whatever_dispatch_mode_the_receiver_is_in(side):
+    sent = matrix(side)
+    payload = encode(sent)
+    with FakeTensorMode():
+        (arrived,), _ = receive(payload)
+    assert_equal(arrived, sent)

@@ -134,16 +134,18 @@ def _dense(
     if dtype_name == "complex32":  # allocating one prints a notice, but viewing as one does not
         return _dense(data, "int32", shape, strides, device_type).view(torch.complex32)
     dtype = getattr(torch, dtype_name)
-    if isinstance(data, memoryview):
-        storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-        tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides or ())
-    else:
-        if strides is None:
-            tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+    # The receiver's dispatch mode, if it has one, could make a tensor that has no memory to fill.
+    with torch._C._DisableTorchDispatch():
+        if isinstance(data, memoryview):
+            storage = torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
+            tensor = torch.empty(0, dtype=dtype, device=_CPU).set_(storage, 0, shape, strides or ())
         else:
-            tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        ctypes.memmove(tensor.data_ptr(), bytes(data), tensor.nbytes)
-    return tensor if device_type is None else tensor.to(_local_device(device_type))
+            if strides is None:
+                tensor = torch.empty(shape, dtype=dtype, device=_CPU)
+            else:
+                tensor = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+            ctypes.memmove(tensor.data_ptr(), bytes(data), tensor.nbytes)
+        return tensor if device_type is None else tensor.to(_local_device(device_type))
 
 
 def _local_device(device_type: str) -> torch.device:
@@ -212,7 +214,7 @@ def _quantized(
     zero_point: Any,
     axis: int | None,
 ) -> Tensor:
-    with _without_notices():
+    with _without_notices(), torch._C._DisableTorchDispatch():
         if axis is None:
             tensor = torch._empty_affine_quantized(
                 shape, scale=scale, zero_point=zero_point, dtype=dtype, device=codes.device
