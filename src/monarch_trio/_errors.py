@@ -6,6 +6,8 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import msgspec
+
 from ._shape import Point
 from ._wire.messages import Cause
 from ._wire.reports import ErrorReport
@@ -55,7 +57,11 @@ class ActorError(Exception):
     @property
     def headline(self) -> str:
         """What failed, where and with what, without the traceback."""
-        return f"{self._what} failed on rank {self.point}: {describe_error(self._report)}"
+        return f"{self._what} failed on rank {self.point}: {self._summary}"
+
+    @property
+    def _summary(self) -> str:
+        return describe_error(self._report)
 
     def __str__(self) -> str:
         return self.headline + _section("Remote traceback", self.remote_traceback)
@@ -104,7 +110,19 @@ class MeshFailure(Exception):
         if cause.story:
             return (*cause.story, f"which failed {ranks} of {mesh}")
         place = "" if cause.pid is None else f" (pid {cause.pid} on {cause.host})"
-        return (f"{mesh} lost {ranks}{place}: {cause.summary}",)
+        verb = "has no" if cause.kind == "stopped" else "lost"
+        return (f"{mesh} {verb} {ranks}{place}: {cause.summary}",)
+
+    def _absorb(self, other: "MeshFailure") -> None:
+        """Take in a later failure of the same mesh."""
+        if other._cause.summary == self._cause.summary and other.mesh_name == self.mesh_name:
+            self.points += (point for point in other.points if point not in self.points)
+        elif len(getattr(self, "__notes__", ())) < _RANKS_SHOWN:
+            self.add_note(f"Also: {other.headline}")
+
+    def _climbed(self) -> Cause:
+        """The cause of a failure that this one leads to."""
+        return msgspec.structs.replace(self._cause, story=self._story)
 
     @property
     def headline(self) -> str:

@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
+import trio
+
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = (
@@ -24,6 +26,7 @@ _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MOST_CPUS = 8192
 _MPOL_BIND = 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261}
 
@@ -56,9 +59,16 @@ def children() -> set[int]:
     return set(map(int, Path(f"/proc/self/task/{os.getpid()}/children").read_bytes().split()))
 
 
-def watch_process(pid: int) -> int:
-    """Open a descriptor that becomes readable when the process has exited."""
-    return os.pidfd_open(pid)
+async def wait_for_exit(pid: int) -> None:
+    """Wait until a process has exited, and leave it unreaped."""
+    try:
+        fd = os.pidfd_open(pid)
+    except ProcessLookupError:
+        return
+    try:
+        await trio.lowlevel.wait_readable(fd)
+    finally:
+        os.close(fd)
 
 
 def anonymous_file(size: int) -> int:
@@ -80,7 +90,7 @@ def map_file(
     if address == _MAP_FAILED:
         raise _last_error(f"mapping {size} bytes of shared memory")
     memory = _AnyLength.from_address(address)
-    # Exit handlers that run after this one would may still read the memory.
+    # Exit handlers that run after this one may still read the memory.
     weakref.finalize(memory, _unmap, address, size, on_unmap).atexit = False
     return memoryview(memory).cast("B")[:size]
 
@@ -99,12 +109,12 @@ def bind_to_cpus(cpus: Iterable[int]) -> None:
     os.sched_setaffinity(0, cpus)
 
 
-def cpu_list_of_numa_node(node: int) -> str:
-    return Path(f"/sys/devices/system/node/node{node}/cpulist").read_text()
+def cpus_of_numa_node(node: int) -> tuple[int, ...]:
+    return parse_cpu_list(Path(f"/sys/devices/system/node/node{node}/cpulist").read_text())
 
 
 def bind_to_memory(nodes: Iterable[int]) -> None:
-    mask = (ctypes.c_ulong * 16)()
+    mask = (ctypes.c_ulong * (_MOST_CPUS // 64))()
     for node in nodes:
         mask[node // 64] |= 1 << node % 64
     number = _SET_MEMPOLICY[platform.machine()]
@@ -114,3 +124,15 @@ def bind_to_memory(nodes: Iterable[int]) -> None:
 
 def flush_c_streams() -> None:
     _libc.fflush(None)
+
+
+def parse_cpu_list(text: str) -> tuple[int, ...]:
+    """Read the kernel's notation, as in ``0-3,8``, or raise `ValueError`."""
+    numbers: list[int] = []
+    for part in text.split(","):
+        first, dash, last = part.partition("-")
+        span = range(int(first), int(last if dash else first) + 1)
+        if not span or span.stop > _MOST_CPUS:
+            raise ValueError(part)
+        numbers += span
+    return tuple(numbers)

@@ -21,7 +21,7 @@ class Settings:
     patience: float = attrs.field(default=10.0, validator=_positive)
     """How often a slow start or exit logs what it is waiting for."""
 
-    first_cause: float = attrs.field(default=0.05, validator=_positive)
+    first_cause: float = attrs.field(default=0.1, validator=_positive)
     """How long a call that failed on one rank listens for a death that would explain it."""
 
     liveness: float = attrs.field(default=8.0, validator=_positive)

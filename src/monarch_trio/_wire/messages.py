@@ -7,7 +7,9 @@ never be mistaken for a new one. A ``payload`` is opaque here: daemons never dec
 
 import enum
 import functools
-from typing import Literal, TypeAlias
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -15,16 +17,23 @@ from .._shape import Extent, Point, Region
 from .reports import ErrorReport
 
 
-class Record(msgspec.Struct, array_like=True, gc=False):
+class Record(msgspec.Struct, array_like=True, gc=False, frozen=True):
     pass
 
 
-class Message(Record, tag=True):
+class Message(msgspec.Struct, array_like=True, gc=False, tag=True):
     pass
 
 
 def host_of(address: str) -> str:
     return address.partition("/")[0]
+
+
+def by_host(addresses: Iterable[str]) -> dict[str, list[str]]:
+    hosts: dict[str, list[str]] = {}
+    for address in addresses:
+        hosts.setdefault(host_of(address), []).append(address)
+    return hosts
 
 
 class Placement(Record, frozen=True):
@@ -95,16 +104,17 @@ class Kinship(enum.IntEnum):
 
     STRANGER = 0
     FAMILY = 1  # one of the mesh's ranks, or an actor that one of them owns
-    TALLIED = 2  # a cast between ranks, which the drain counts to learn when all are done
+    TALLIED = 2  # a rank that is handling a message: the drain goes on while these come
 
 
 class Call(Message):
     id: int  # 0 for a cast
     mesh: int
+    owner: str
     endpoint: str
     payload: bytes
     region: bytes
-    receipt: int  # the account that wants a Receipt once this is taken from the queue, or 0
+    receipt: int  # the sender, if it wants a Receipt once this is taken from the queue, or 0
     together: bool  # several ranks got this, so each must start it, cancelled or not
     kinship: Kinship
     chain: list[tuple[int, str]]  # the requests that wait for this one, and who made them
@@ -122,20 +132,22 @@ class Spawn(Message):
     payload: bytes
     region: bytes
     threaded: bool
-    lineage: list[int]  # the meshes of the owner, the owner's owner and so on
+    lineage: tuple[int, ...]  # the meshes of the owner, the owner's owner and so on
     restartable: bool
 
 
 class Drain(Message):
-    """Refuse strangers, and answer with the tally of casts once the queue so far is handled."""
+    """Refuse strangers, and answer with the tally of messages once the queue is empty."""
 
     id: int
     mesh: int
 
 
 class Stop(Message):
+    id: int  # 0 if no answer is wanted
     mesh: int
     abandon: bool
+    hold: bool = False  # a successor will come, so keep new messages for it
 
 
 # From an actor to its owner.
@@ -146,7 +158,9 @@ class Failed(Message):
     cause: Cause
 
 
-class Ended(Message):
+class Inquire(Message):
+    """A restarted proc has a message for an actor that it lacks. A Spawn or a Stop must come."""
+
     mesh: int
 
 
@@ -154,7 +168,7 @@ class Ended(Message):
 
 
 class Hold(Message):
-    """An actor has been handed the port."""
+    """A sender has been handed the port."""
 
     port: int
     sender: int
@@ -182,7 +196,8 @@ class Leave(Message):
 
 
 class Receipt(Message):
-    account: int
+    destination: int
+    sender: int
 
 
 class Gone(Message):
@@ -199,15 +214,38 @@ class Flush(Message):
     id: int
 
 
-class Died(Message):
-    """Sent by a daemon in the name of the dead, behind their last words."""
+class Invoke(Message):
+    """Run a function on the node's loop, outside any actor, and answer with its result."""
 
-    cause: Cause
-
-
-class Bootstrap(Message):
     id: int
     payload: bytes
+
+
+Logs: TypeAlias = Literal["off", "stream", "fold"]
+
+
+class HostInfo(Record, frozen=True):
+    id: str
+    name: str
+    address: str
+    url: str = ""  # at which other daemons reach it
+    labels: dict[str, str] = {}
+    local: bool = True  # started by the controller, whose environment its procs therefore get
+
+
+class Welcome(Message):
+    """The first message from a daemon to a proc."""
+
+    placement: Placement
+    name: str
+    point: bytes
+    host: HostInfo
+    home: str
+    settings: dict[str, Any]
+    python: str | None
+    logs: Logs
+    restartable: bool
+    restarted: bool
 
 
 class StopProc(Message):
@@ -219,7 +257,7 @@ class Output(Message):
     rank: str
     stream: Literal["stdout", "stderr"]
     lines: list[str]
-    receipt: int
+    fold: bool
 
 
 # To a daemon.
@@ -247,12 +285,14 @@ class Binding(Record, frozen=True):
 
 class ProcSpec(Record, frozen=True):
     rank: int
-    label: str
+    point: bytes
     command: Command
     binding: Binding
 
 
 class SpawnProcs(Message):
+    """Start a mesh's procs on one host, or start some of them again."""
+
     id: int
     placement: Placement
     name: str
@@ -260,6 +300,9 @@ class SpawnProcs(Message):
     preload: tuple[str, ...]
     optional_preload: tuple[str, ...]
     origin: Origin | None  # None repeats the last one
+    python: str | None
+    restartable: bool
+    logs: Logs
 
 
 class ReapProcs(Message):
@@ -267,19 +310,77 @@ class ReapProcs(Message):
 
     id: int
     mesh: int
+    hold: bool = False  # the procs will be started again
+
+
+class Protect(Message):
+    """These procs are worth restarting while the actor mesh ``tenant`` is on them."""
+
+    id: int
+    procs: list[str]
+    tenant: int
+    wanted: bool
+
+
+class Retire(Message):
+    """These dead procs will not be restarted after all."""
+
+    procs: list[str]
+
+
+EXITING = -1
+"""The token on the board of a proc that has stopped its actors and is running atexit."""
 
 
 class Expire(Message):
-    """Kill a proc if one of these tokens stays on its board for so long. No tokens: kill it."""
+    """Kill a proc if ``token`` is on its board in so many seconds.
 
+    A proc's *board* is memory that its daemon can read, even if the proc holds the GIL for ever.
+    It shows a mesh's id while that actor is at work, and the negated id while it cleans up. The
+    answer says whether the actor was doing either.
+    """
+
+    id: int  # 0 if no answer is wanted
     proc: str
-    tokens: list[int]
+    token: int
     seconds: float
     what: str
 
 
-class Exiting(Message):
-    pass
+class Hello(Message):
+    """The first message from a controller to its own daemon, and a daemon's greeting."""
+
+    home: str
+    source: str
+    target: str
+    settings: dict[str, Any]
+    url: str = ""
+
+
+class Listen(Message):
+    """The first message to a daemon that is to serve on loopback. It answers with its URL."""
+
+    key: bytes
+
+
+class Attach(Message):
+    id: int
+    host: str
+    url: str
+    key: bytes
+    ca: str | None
+    direct: bool
+
+
+class CountControllers(Message):
+    id: int
+
+
+class Release(Message):
+    """Reap all that this controller started here, answer, and hang up."""
+
+    id: int
+    shutdown: bool
 
 
 # Between a node and its daemon, and between daemons.
@@ -296,17 +397,27 @@ class Role(enum.IntEnum):
 
 
 class Relay(Message):
+    """A frame for some nodes, or the daemon, of one other host."""
+
     source: str
     targets: list[str]
     frame: bytes
     lane: int = 0  # frames keep their order within a lane while bulk data is on its way
     role: Role = Role.PLAIN
-    request: int = 0
+    request: int = 0  # its answers and its cancellation use this as their lane
     bulk: int = 0  # between daemons: the transfer that this frame must wait for
 
 
+class Batch(Message):
+    """The replies of one host to one request."""
+
+    target: str
+    sources: list[str]
+    frames: list[bytes]
+
+
 class Connect(Message):
-    """``source`` starts to talk to ``targets``, and hears of their deaths.
+    """``source`` starts to talk to ``targets``, which share a host, and hears of their deaths.
 
     On one machine a link travels with this, and the daemon passes it on.
     """
@@ -315,35 +426,46 @@ class Connect(Message):
     targets: list[str]
 
 
-AnyMessage: TypeAlias = (
-    Answer
-    | Call
-    | Cancel
-    | Spawn
-    | Drain
-    | Stop
-    | Failed
-    | Ended
-    | Hold
-    | Deliver
-    | Leave
-    | Receipt
-    | Gone
-    | Flush
-    | Died
-    | Bootstrap
-    | StopProc
-    | Output
-    | SpawnProcs
-    | ReapProcs
-    | Expire
-    | Exiting
-    | Relay
-    | Connect
-)
+class Reprieve(enum.IntEnum):
+    """Why a dead proc may come back at the same address."""
+
+    NONE = 0
+    TENANT = 1  # an actor mesh on it is to be restarted
+    MESH = 2  # its own mesh is
+
+
+class Died(Message):
+    """Sent by a daemon in the name of the dead, behind their last words."""
+
+    source: str
+    targets: list[str]
+    cause: Cause
+    reprieve: Reprieve
+
+
+class Lost(Message):
+    """A whole host is out of reach. From a controller: stop trying to reach it."""
+
+    host: str
+    cause: Cause
+
+
+class Locate(Message):
+    host: str
+
+
+class Located(Message):
+    host: str
+    name: str
+    url: str | None  # None: that host is about to dial you
+    ca: str | None = None
+    direct: bool = False
+
+
+_ANY_MESSAGE: Any = functools.reduce(operator.or_, Message.__subclasses__())
 
 pack = msgspec.msgpack.Encoder().encode
-unpack = msgspec.msgpack.Decoder(AnyMessage).decode
+unpack: Callable[[bytes], Any] = msgspec.msgpack.Decoder(_ANY_MESSAGE).decode
 
 
 def pack_region(region: Region) -> bytes:
@@ -362,6 +484,7 @@ def pack_point(point: Point) -> bytes:
     return pack((point.rank, point.extent.labels, point.extent.sizes))
 
 
+@functools.lru_cache(maxsize=64)
 def unpack_point(data: bytes) -> Point:
     rank, labels, sizes = msgspec.msgpack.decode(data)
     return Point(rank, Extent(tuple(labels), tuple(sizes)))

@@ -1,0 +1,88 @@
+"""Makes a fork behave like a fresh interpreter, from its start to its exit."""
+
+import atexit
+import contextlib
+import faulthandler
+import gc
+import io
+import os
+import signal
+import socket
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import NoReturn
+
+import trio
+
+from .. import _linux
+from .._runtime.platform import BOARD_SLOTS
+from .._runtime.proc import run_proc
+from .._runtime.system import System
+from .._transport.unix import UnixLink
+from .._wire import framing
+from .._wire.messages import Welcome, unpack
+
+BOARD_BYTES = 8 * BOARD_SLOTS
+
+
+def proc_main(sock: socket.socket, board_fd: int, set_up: Callable[[], None]) -> NoReturn:
+    board = _linux.map_file(board_fd, BOARD_BYTES, private=False).cast("q")
+    os.close(board_fd)
+    welcome = _read_welcome(sock)
+    _linux.die_with_parent()  # by now, that is the daemon
+    _linux.become_subreaper()  # what we start stays below us, and so is not taken for litter
+    _renew()
+    set_up()
+
+    async def main() -> None:
+        await run_proc(System(board, _obey), UnixLink(sock), welcome)
+
+    trio.run(main)
+    threading._shutdown()  # type: ignore[attr-defined]
+    _exit(0)
+
+
+def _read_welcome(sock: socket.socket) -> Welcome:
+    header = sock.recv(framing.HEADER_SIZE, socket.MSG_WAITALL)
+    if not header:
+        os._exit(1)
+    welcome: Welcome = unpack(sock.recv(framing.body_size(header), socket.MSG_WAITALL))
+    return welcome
+
+
+def _renew() -> None:
+    # Unbuffered, so that nothing is lost in a crash.
+    for name, fd in (("stdout", 1), ("stderr", 2)):
+        raw = io.FileIO(fd, "w", closefd=False)
+        stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
+        setattr(sys, name, stream)
+        setattr(sys, f"__{name}__", stream)
+    faulthandler.enable()
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    sys.modules["__main__"] = types.ModuleType("__main__")
+    # Python's own generator reseeds itself.
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def _obey(request: SystemExit) -> NoReturn:
+    if not isinstance(request.code, int | None):
+        print(request.code, file=sys.stderr)
+    _exit(request.code if isinstance(request.code, int) else int(request.code is not None))
+
+
+def _exit(status: int) -> NoReturn:
+    """Do what an interpreter's exit does that anyone can see, and skip freeing every module."""
+    atexit._run_exitfuncs()
+    # What was preloaded is frozen, so these look only at what this proc has made.
+    for each in gc.get_objects():
+        if issubclass(type(each), io.IOBase):
+            with contextlib.suppress(Exception):
+                each.flush()
+    gc.collect()
+    _linux.flush_c_streams()
+    os._exit(status)

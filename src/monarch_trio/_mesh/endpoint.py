@@ -1,0 +1,181 @@
+"""The ways to send a message to the actors of a mesh."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
+
+import trio
+
+from .._errors import logger
+from .._runtime.calls import Target
+from .._runtime.interface import Method
+from .._runtime.ports import Port
+from .._runtime.requests import Request
+from .._shape import Point, ValueMesh
+from .._wire.messages import Reply
+
+P = ParamSpec("P")
+R = TypeVar("R")
+A = TypeVar("A")
+
+
+class Endpoint(Generic[P, R]):
+    """One endpoint of the actors of a mesh.
+
+    Arguments are checked against the endpoint's annotations, and a snapshot of them is sent. If a
+    caller is cancelled, a message that was waiting for room has not been sent; one that was sent
+    may have run, and an `async def` body is cancelled. Several ranks get a message all or none.
+
+    Calls raise `ActorError` if the endpoint does, and `MeshFailure` if a rank is dead.
+    """
+
+    __slots__ = ("_method", "_target")
+
+    def __init__(self, target: Target, method: Method) -> None:
+        self._target = target
+        self._method = method
+
+    async def call(self, /, *args: P.args, **kwargs: P.kwargs) -> ValueMesh[R]:
+        """Call every rank. The first error cancels the others, and is raised."""
+        return ValueMesh(self._target.extent, await self._target.call(self._method, args, kwargs))
+
+    async def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the only rank of a mesh."""
+        if len(self._target.ranks) > 1:
+            raise ValueError(
+                f"{self._method.signature.label}.call_one() needs a mesh of one rank, not "
+                f"{self._target.extent}; slice it, or use call() or choose()"
+            )
+        result: R = (await self._target.call(self._method, args, kwargs))[0]
+        return result
+
+    async def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Call the live rank that has the fewest of this sender's calls outstanding."""
+        result: R = (await self._target.least_busy().call(self._method, args, kwargs))[0]
+        return result
+
+    async def cast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Send to every rank once all have room, expecting no reply. An error fails the actor."""
+        await self._target.cast(self._method, args, kwargs)
+
+    def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Like `cast`, but raise `trio.WouldBlock` instead of waiting. Any thread may call it."""
+        self._target.mesh.node.on_loop(self._target.broadcast, self._method, args, kwargs)
+
+    def stream(
+        self, /, *args: P.args, **kwargs: P.kwargs
+    ) -> AbstractAsyncContextManager[AsyncIterator[R]]:
+        """Call every rank on entry, and iterate over the results as they arrive.
+
+        Leaving the block cancels the ranks that have not answered.
+        """
+        return _stream(self._target, self._method, args, kwargs)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._method.name
+        raise TypeError(
+            f"say how to send it: {name}.call(...), .call_one, .choose, .cast or .stream"
+        )
+
+    def __repr__(self) -> str:
+        return f"<Endpoint {self._method.signature.label} of {self._target.mesh.name!r}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .actor_mesh import ActorMesh
+
+        return getattr, (ActorMesh(self._target.mesh, self._target.region), self._method.name)
+
+
+class _Replies(AsyncIterator[Any]):
+    def __init__(self, target: Target, method: Method, request: Request) -> None:
+        self._target = target
+        self._method = method
+        self._request = request
+
+    async def __anext__(self) -> Any:
+        await trio.lowlevel.checkpoint()
+        request = self._request
+        if not request.answers:
+            if not request.waiting or request.on_late is not None:
+                raise StopAsyncIteration
+            await request.wait(eager=True)
+        _, answer, bulk = request.answers[0]
+        if not isinstance(answer, Reply):
+            await self._target.raise_first_cause(self._method, request)
+        request.answers.popleft()
+        return self._target.mesh.node.decode(answer.payload, bulk)  # type: ignore[union-attr]
+
+
+@asynccontextmanager
+async def _stream(
+    target: Target, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> AsyncIterator[AsyncIterator[Any]]:
+    request = await target.start(method, args, kwargs)
+    del args, kwargs
+    try:
+        await trio.lowlevel.cancel_shielded_checkpoint()
+        yield _Replies(target, method, request)
+    finally:
+        target.abandon(method, request)
+
+
+async def send(
+    endpoint: Endpoint[..., R],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    port: Port[R] | None = None,
+    selection: Literal["all", "choose"] = "all",
+) -> None:
+    """Send a message, and return without waiting for its results.
+
+    They go to ``port``, each with the rank that gave it; an error is raised by the port's
+    receiver. Without a port, this is a cast.
+    """
+    if selection not in ("all", "choose"):
+        raise ValueError(f"selection is 'all' or 'choose', not {selection!r}")
+    target = endpoint._target if selection == "all" else endpoint._target.least_busy()
+    if port is None:
+        await target.cast(endpoint._method, tuple(args), dict(kwargs))
+        return
+    request = await target.start(endpoint._method, tuple(args), dict(kwargs), blocking=False)
+    target.mesh.node.start_task(_forward, target, endpoint._method, request, port)
+    await trio.lowlevel.cancel_shielded_checkpoint()
+
+
+async def _forward(target: Target, method: Method, request: Request, port: Port[Any]) -> None:
+    subject = target.subject(method)
+    while request.answers or request.waiting:
+        if not request.answers:
+            await request.wait(eager=True)
+        address, answer, bulk = answered = request.answers.popleft()
+        point = Point(target.ranks[address], target.extent)
+        error = subject.error(answered)
+        if isinstance(answer, Reply):
+            try:
+                with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                    await port._send(point, target.mesh.node.decode(answer.payload, bulk))
+            except Exception as problem:
+                error = problem
+        if error is not None:
+            try:
+                await port._send(point, error, error=True)
+            except (trio.BrokenResourceError, trio.ClosedResourceError):
+                logger.error("after its port had closed: %s", error)
+
+
+class Accumulator(Generic[P, R, A]):
+    """Folds the results of an endpoint, in rank order: ``combine(combine(identity, r0), r1)``."""
+
+    def __init__(self, endpoint: Endpoint[P, R], identity: A, combine: Callable[[A, R], A]) -> None:
+        self._endpoint = endpoint
+        self._identity = identity
+        self._combine = combine
+
+    async def accumulate(self, /, *args: P.args, **kwargs: P.kwargs) -> A:
+        total = self._identity
+        for value in (await self._endpoint.call(*args, **kwargs)).values():
+            total = self._combine(total, value)
+        return total
