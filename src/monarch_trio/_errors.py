@@ -116,7 +116,7 @@ class MeshFailure(Exception):
     def _absorb(self, other: "MeshFailure") -> None:
         """Take in a later failure of the same mesh."""
         if other._cause.summary == self._cause.summary and other.mesh_name == self.mesh_name:
-            self.points += (point for point in other.points if point not in self.points)
+            self.points = sorted({*self.points, *other.points}, key=lambda point: point.rank)
         elif len(getattr(self, "__notes__", ())) < _RANKS_SHOWN:
             self.add_note(f"Also: {other.headline}")
 

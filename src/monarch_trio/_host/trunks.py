@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import trio
 
+from .._errors import logger
 from .._network.errors import DialError, TrunkLost
 from .._wire import messages as wire
 from .._wire.messages import Cause, Relay, host_of, pack
@@ -96,6 +97,10 @@ class Trunks:
             why = "it has shut down"
         except TrunkLost as loss:
             why = str(loss)
+        except Exception as error:
+            # One controller's trouble, such as a transfer too large for memory, is not the others'.
+            logger.exception("dropping the trunk to host %s", line.name)
+            why = repr(error)
         finally:
             self._running -= 1
             self._changed.unpark_all()

@@ -12,7 +12,7 @@ from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, e
 
 from .._errors import MeshFailure
 from .._shape import Extent, Point, Region
-from .._wire.messages import Call, Cancel, Kinship, Placement, Role, pack_region
+from .._wire.messages import Call, Cancel, Cause, Kinship, Placement, Role, pack_region
 from .context import Context, Sender
 from .interface import Interface, Method
 from .outcomes import Subject
@@ -42,6 +42,8 @@ class MeshRef:
     """Only the owner's node knows this."""
     restarting: trio.Event | None = None
     """In the owner's node, set when all ranks are back."""
+    gone: dict[str, Cause] = attrs.Factory(dict)
+    """The ranks that are known to be lost for good."""
     packed_interface: bytes | None = None
     turn: int = 0
 
@@ -56,8 +58,9 @@ class _Route:
         self.sender = sender
         self.account = account = sender.account(mesh.id)
         self.epoch = account.epoch
-        if not account.gone.keys().isdisjoint(target.ranks):
-            raise target.failure(sender)
+        account.gone = mesh.gone
+        if not mesh.gone.keys().isdisjoint(target.ranks):
+            raise target.failure()
         peers = mesh.node.switchboard.peers(target.ranks)
         self.windows = {peer.address: sender.window(account, mesh.id, peer) for peer in peers}
         self.audience = Audience(peers)
@@ -66,7 +69,7 @@ class _Route:
 class Target:
     """Some ranks of an actor mesh."""
 
-    __slots__ = ("_account", "_packed_region", "_route", "_together", "mesh", "ranks", "region")
+    __slots__ = ("_packed_region", "_route", "_together", "mesh", "ranks", "region")
 
     def __init__(self, mesh: MeshRef, region: Region, only: int | None = None) -> None:
         self.mesh = mesh
@@ -85,8 +88,8 @@ class Target:
         what = f"{method.signature.label}() of actor mesh {self.mesh.name!r}"
         return Subject(what, "actor", self.mesh.name, self.extent, self.ranks)
 
-    def failure(self, sender: Sender) -> MeshFailure:
-        gone = sender.account(self.mesh.id).gone
+    def failure(self) -> MeshFailure:
+        gone = self.mesh.gone
         dead = [address for address in self.ranks if address in gone]
         points = [Point(self.ranks[address], self.extent) for address in dead]
         return MeshFailure("actor", self.mesh.name, points, gone[dead[0]])
@@ -95,12 +98,12 @@ class Target:
         """The live rank with the fewest of this sender's calls outstanding. Equals take turns."""
         mesh = self.mesh
         mesh.node.check_usable()
-        account = self._account = mesh.node.context()._sender.account(mesh.id)
+        account = mesh.node.context()._sender.account(mesh.id)
 
         def load(address: str) -> tuple[bool, bool, int, int]:
             calls = account.windows[address].calls if address in account.windows else 0
             distance = (self.ranks[address] - mesh.turn) % len(self.ranks)
-            return address in account.gone, address in account.full, calls, distance
+            return address in mesh.gone, address in account.full, calls, distance
 
         index = self.ranks[min(self.ranks, key=load)]
         mesh.turn = index + 1

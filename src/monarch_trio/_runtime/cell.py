@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import inspect
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import trio
@@ -241,12 +242,13 @@ class Cell:
         if not self.background.child_tasks:
             self._board[self._slot] = 0
 
-    def invoke(self, letter: Letter, method: Method) -> Any:
+    def prepare(self, letter: Letter, method: Method) -> Callable[[], Any]:
+        """The caller keeps this until it has answered, so that freeing it delays nobody."""
         args, kwargs = self.node.decode(letter.call.payload, letter.bulk)
         letter.bulk = None
         if method.explicit_response_port:
             args = (self.node.on_loop(open_response_port, self, letter, method), *args)
-        return getattr(self.actor, method.name)(*args, **kwargs)
+        return functools.partial(getattr(self.actor, method.name), *args, **kwargs)
 
     def on_result(self, letter: Letter, method: Method, result: object) -> None:
         if letter.call.id and not method.explicit_response_port:

@@ -95,7 +95,7 @@ class Account:
 
     def forget(self, address: str, cause: Cause | None) -> None:
         if cause is not None:
-            self.gone[address] = cause
+            self.gone.setdefault(address, cause)
         del self.windows[address]
         self.epoch += 1
         self.make_room(address)

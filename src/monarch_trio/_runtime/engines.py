@@ -152,8 +152,8 @@ class LoopEngine(Engine):
             scope.cancel()
         try:
             with scope:
-                result = cell.invoke(letter, method)
-                cell.on_result(letter, method, await result if method.is_async else result)
+                body = cell.prepare(letter, method)
+                cell.on_result(letter, method, await body() if method.is_async else body())
             if scope.cancelled_caught:
                 cell.mailbox.answer(letter, Dropped(letter.call.id))
         except BaseException as error:
@@ -189,8 +189,9 @@ class ThreadEngine(Engine):
             self._excursion.cancel()
 
     async def settle(self) -> bool:
+        queue = self._cell.queue
         await self.run(bool)
-        return not self._cell.queue
+        return not queue
 
     async def serve(self) -> None:
         self._serving = True
@@ -208,7 +209,8 @@ class ThreadEngine(Engine):
         current.set(self.exclusive)
         cell.show_busy()
         try:
-            cell.on_result(letter, method, cell.invoke(letter, method))
+            body = cell.prepare(letter, method)
+            cell.on_result(letter, method, body())
         except BaseException as error:
             if not is_cancellation(error):  # from context().run, in an abandoned actor
                 cell.on_error(letter, method, error)

@@ -147,7 +147,8 @@ class OwnedActors(Owned):
                     cause = self.node.new_cause("raised", summary, error=answer.error)
                     self.node.registry.report({self: [address]}, cause, None)
 
-    def give_up(self, addresses: Sequence[str]) -> None:
+    def give_up(self, addresses: Sequence[str], cause: wire.Cause) -> None:
+        self._mesh.gone.update(dict.fromkeys(addresses, cause))
         if self.budget is not None or any(map(self.dead.get, addresses)):
             self.node.tell(addresses, wire.Stop(0, self.id, abandon=True))
 

@@ -96,6 +96,6 @@ class OwnedProcs(Owned):
         except MeshFailure:
             pass  # it died again, and the registry has heard
 
-    def give_up(self, addresses: Sequence[str]) -> None:
+    def give_up(self, addresses: Sequence[str], cause: wire.Cause) -> None:
         for host, procs in wire.by_host(filter(self.dead.get, addresses)).items():
             self.node.tell([host], wire.Retire(procs))

@@ -102,7 +102,7 @@ class Owned:
         """Spend a restart if one is due. ``reprieve`` is None unless a process died."""
         return False
 
-    def give_up(self, addresses: Sequence[str]) -> None:
+    def give_up(self, addresses: Sequence[str], cause: Cause) -> None:
         """Release the callers who wait for these ranks to come back."""
 
     def _on_repairs(self, *, busy: bool) -> None:

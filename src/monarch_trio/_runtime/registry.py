@@ -154,7 +154,7 @@ class Registry:
                 restarted.append(mesh)
                 continue
             mesh.written_off.update(lost)
-            mesh.give_up(lost)
+            mesh.give_up(lost, cause)
             failure = mesh.failure_of(lost, cause)
             if mesh.phase is Phase.ABANDONED and cause.kind in ("overdue", "stopped"):
                 if cause.kind == "overdue" and not (mesh.base and mesh.base in struck):
