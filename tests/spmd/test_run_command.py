@@ -131,7 +131,7 @@ async def test_a_script_ends_as_under_python(one_host, tmp_path, capfd, source, 
 @on_hosts
 async def test_a_module_runs_as_main(one_host, capfd, module, status):
     script = Script(module, ("--help",), is_module=True)
-    assert await Job(script, per_host=1, max_restarts=0).run(one_host) == status
+    assert await Job(script, per_host=2, max_restarts=0).run(one_host) == status
     assert ("No module named no_such_module" if status else "usage:") in "".join(capfd.readouterr())
 
 

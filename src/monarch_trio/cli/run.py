@@ -13,17 +13,18 @@ from ..spmd._script import Job, Script
 
 
 async def _run_job(job: Job) -> int:
+    status = 0
+
     async def pass_on_signals(task_status: trio.TaskStatus[None]) -> None:
+        nonlocal status
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             task_status.started()
             job.interrupt(signal.Signals(await anext(signals)))
             number = await anext(signals)
         # Whoever asks twice does not want to wait for the script.
-        nonlocal status
         status = 128 + number
         nursery.cancel_scope.cancel()
 
-    status = 0
     async with HostMesh.local() as hosts, open_hidden_nursery() as nursery:
         await nursery.start(pass_on_signals)
         status = await job.run(hosts)

@@ -50,7 +50,7 @@ class _Rendezvous(Actor):
     @endpoint
     def open_store(self) -> int:
         """Serve a store on a port that is never free between being chosen and being used."""
-        from torch.distributed import TCPStore
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         address = this_host().address
         listener = _listen(address)
