@@ -131,7 +131,8 @@ class Procs:
 
     def _cause(self, group: Group, life: Life, status: int, stderr: str) -> Cause:
         new_cause = self._host.new_cause
-        if life.overdue is None and status == 0 and wire.EXITING in life.process.board():
+        exited = life.overdue is None and status == 0 and wire.EXITING in life.process.board()
+        if exited or life.overdue == "":
             return new_cause("stopped", group.farewell)
         summary = _describe_status(status)
         return new_cause(
@@ -182,7 +183,7 @@ class Procs:
 
     async def reap(self, source: str, reap: wire.ReapProcs) -> None:
         if group := self.groups.get(reap.mesh):
-            await self._reap(group, hold=reap.hold)
+            await self._reap(group, hold=reap.hold, kill="" if reap.kill else None)
         self._host.reply(source, reap.id)
 
     async def reap_all(self, kill: str | None = None) -> None:
@@ -192,6 +193,7 @@ class Procs:
                     nursery.start_soon(functools.partial(self._reap, group, kill=kill))
 
     async def _reap(self, group: Group, *, hold: bool = False, kill: str | None = None) -> None:
+        """``kill`` is the reason to grant no grace, and is empty if the owner asked for that."""
         group.ending |= not hold
         group.farewell = "its proc is being restarted" if hold else "its proc was stopped"
         for scope, done in list(group.launches.items()):
@@ -234,7 +236,7 @@ class Procs:
 
     async def _terminate(self, life: Life, why: str) -> None:
         if not life.ended.is_set():
-            life.overdue = life.overdue or why
+            life.overdue = why if life.overdue is None else life.overdue
             life.process.terminate()
             await _wait(life, self._host.settings.terminate)
             life.process.kill()

@@ -115,7 +115,10 @@ class Trunks:
             return
         line.opening.cancel()
         for trunk in line.trunks:
-            trunk.abort("its host was lost")
+            if cause.kind == "stopped":
+                trunk.close()  # a goodbye frees that daemon at once
+            else:
+                trunk.abort("its host was lost")
         if self._host.is_home:
             self._lost[host] = cause
         for peer in line.introduced:

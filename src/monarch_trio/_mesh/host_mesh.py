@@ -49,7 +49,7 @@ class HostMesh(OwnedHandle):
     ) -> None:
         self._node = node
         self._id = mesh_id
-        self._hosts = hosts
+        self._hosts_when_made = hosts
         self._region = region
         self._python = python
         self._logs = logs
@@ -80,13 +80,7 @@ class HostMesh(OwnedHandle):
             from .._network.keys import Key
 
             key = node.extensions.setdefault(Key, Key.ephemeral())
-            return AttachedHosts(
-                node,
-                "local",
-                count,
-                lambda mesh: mesh.launch_daemons(node.platform, key),
-                node.outermost,
-            )
+            return AttachedHosts(node, "local", [key] * count)
 
         return _open(create, stream_logs, fold_logs, settings)
 
@@ -123,14 +117,13 @@ class HostMesh(OwnedHandle):
             with open(ca, encoding="utf-8-sig") as file:
                 ca = file.read()
         tickets = [Ticket(str(Address.parse(url)), secret, ca) for url in urls]
+        return _open(
+            lambda node: AttachedHosts(node, "attached", tickets), stream_logs, fold_logs, settings
+        )
 
-        async def find(_: AttachedHosts) -> list[Ticket]:
-            return tickets
-
-        def create(node: Controller) -> AttachedHosts:
-            return AttachedHosts(node, "attached", len(tickets), find, node.outermost)
-
-        return _open(create, stream_logs, fold_logs, settings)
+    @property
+    def _hosts(self) -> tuple[wire.HostInfo, ...]:
+        return getattr(self._whole, "hosts", self._hosts_when_made)
 
     @property
     def name(self) -> str:
@@ -166,6 +159,18 @@ class HostMesh(OwnedHandle):
         It must be of the same minor version, and have this package installed.
         """
         return self._view(self._region, os.fspath(path))
+
+    async def reattach(self) -> None:
+        """Reach again, or start again, the hosts that were lost, for new procs to be spawned on.
+
+        The block outlives such a loss only if a supervisor has dealt with it.
+
+        Raises:
+            ConnectionError: One of them is still away.
+        """
+        await trio.lowlevel.checkpoint()
+        if isinstance(whole := self._base(), AttachedHosts):
+            await whole.attach_missing()
 
     async def shutdown(self) -> None:
         """Stop the mesh and end its daemons. This refuses while another controller is attached."""

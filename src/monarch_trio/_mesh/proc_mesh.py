@@ -14,6 +14,7 @@ from .._runtime.interface import Interface
 from .._runtime.node import Node
 from .._runtime.outcomes import Subject, invoke
 from .._runtime.owned_actors import OwnedActors
+from .._runtime.owned_procs import OwnedProcs
 from .._runtime.ownership import Owned
 from .._shape import Extent, Region, ValueMesh
 from .._supervision import Policy
@@ -86,6 +87,12 @@ class ProcMesh(OwnedHandle):
             return owned, cast(A, ActorMesh(mesh, self._region, owned))
 
         return Launch(create)
+
+    def kill(self) -> None:
+        """Like `cancel`, but send SIGKILL at once: no ``__cleanup__`` or atexit handler runs."""
+        owned = cast(OwnedProcs, self._require_ownership("kill"))
+        if not owned.node.closed:
+            owned.node.on_loop(owned.kill)
 
     def _base(self) -> Owned | None:
         node = self._node

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import pickle
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import trio
@@ -14,11 +14,11 @@ from .._shape import Extent
 from .._wire import messages as wire
 from .node import Node
 from .ownership import Owned
-from .platform import ControllerPlatform, DaemonProcess
-from .requests import Request
+from .platform import DaemonProcess
 
 if TYPE_CHECKING:
     from .._network.keys import Key
+    from .controller import Controller
 
 
 class Ticket(NamedTuple):
@@ -51,73 +51,83 @@ class Home(Owned):
 
 
 class AttachedHosts(Owned):
+    """Hosts that are reached over the network. A rank is given by its ticket.
+
+    With only a key in place of a ticket, a daemon is started on this machine.
+    """
+
     kind = "host"
+    node: Controller
 
-    def __init__(
-        self,
-        node: Node,
-        name: str,
-        count: int,
-        find: Callable[[AttachedHosts], Awaitable[Sequence[Ticket]]],
-        base: Owned,
-    ) -> None:
-        ids = [f"{node.new_id():x}" for _ in range(count)]
-        super().__init__(node, node.new_id(), name, Extent(("hosts",), (count,)), ids, base)
-        self.hosts: tuple[wire.HostInfo, ...] = ()
+    def __init__(self, node: Controller, name: str, sources: Sequence[Ticket | Key]) -> None:
+        ids = [f"{node.new_id():x}" for _ in sources]
+        extent = Extent(("hosts",), (len(sources),))
+        super().__init__(node, node.new_id(), name, extent, ids, node.outermost)
+        self.hosts = tuple(wire.HostInfo(host, "", "") for host in ids)
         self.shut_down = False
-        self._find = find
-        self._attaching: list[Request] = []
-        self._daemons: list[DaemonProcess] = []
-
-    async def launch_daemons(self, platform: ControllerPlatform, key: Key) -> list[Ticket]:
-        """Start a daemon on this machine for each rank. Each lasts as long as its link to us."""
-        urls = [""] * len(self.ranks)
-
-        async def serve(index: int, task_status: trio.TaskStatus[None]) -> None:
-            ready = trio.Event()
-
-            def on_url(url: bytes, _: object) -> None:
-                urls[index] = url.decode()
-                ready.set()
-
-            self._daemons.append(daemon := platform.start_daemon())
-            daemon.link.bind(on_url)
-            daemon.link.send(wire.pack(wire.Listen(key.to_bytes())))
-            self.node.start_task(_serve_then, daemon.link.serve, ready.set)
-            task_status.started()
-            await ready.wait()
-            if not urls[index]:
-                raise RuntimeError("a local host daemon exited as it started; see its stderr")
-
-        async with open_hidden_nursery() as nursery:
-            for index in range(len(urls)):
-                await nursery.start(serve, index)
-        return [Ticket(url, key.to_bytes(), direct=True) for url in urls]
+        self._sources = sources
+        self._daemons: dict[int, DaemonProcess] = {}
+        self._reattaching = trio.Lock()
 
     async def _start(self) -> None:
-        tickets = await self._find(self)
-        hosts: dict[str, wire.HostInfo] = {}
-        problems: list[str] = []
+        self.dead = dict.fromkeys(self.ranks, wire.Reprieve.NONE)
+        await self.attach_missing()
 
-        async def hear(host: str, request: Request) -> None:
+    async def attach_missing(self) -> None:
+        """Attach to each host that is not, or raise `ConnectionError` at the first miss."""
+        try:
+            async with self._reattaching, open_hidden_nursery() as nursery:
+                for host in self.dead:
+                    nursery.start_soon(self._attach, self.ranks[host])
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    async def _attach(self, rank: int) -> None:
+        node, source = self.node, self._sources[rank]
+        ticket = source if isinstance(source, Ticket) else await self._launch_daemon(rank, source)
+        host = f"{node.new_id():x}"  # a new one each time, so that old handles stay dead
+        attach = functools.partial(wire.Attach, host=host, **ticket._asdict())
+        request = node.ask([node.identity.home], attach)
+        try:
             await request.wait_for_all()
-            answer = request.answers[0][1]
-            if isinstance(answer, wire.Reply):
-                hosts[host] = pickle.loads(answer.payload)
-            else:
-                assert isinstance(answer, wire.Refused)
-                problems.append(answer.cause.summary)
-                nursery.cancel_scope.cancel()
+            self.check_running()
+        except BaseException:
+            cause = node.new_cause("stopped", "attaching was called off")
+            node.switchboard.daemon.send(wire.Lost(host, cause))
+            raise
+        answer = request.answers[0][1]
+        if isinstance(answer, wire.Refused):
+            raise ConnectionError(answer.cause.summary)
+        assert isinstance(answer, wire.Reply)
+        old = self.hosts[rank].id
+        del self.ranks[old], self.dead[old]
+        self.ranks[host] = rank
+        self.hosts = (*self.hosts[:rank], pickle.loads(answer.payload), *self.hosts[rank + 1 :])
+        node.switchboard.peer(host)  # so that we hear of its loss
 
-        async with trio.open_nursery() as nursery:
-            for host, ticket in zip(self.ranks, tickets, strict=True):
-                attach = functools.partial(wire.Attach, host=host, **ticket._asdict())
-                self._attaching.append(self.node.ask([self.node.identity.home], attach))
-                nursery.start_soon(hear, host, self._attaching[-1])
-        if problems:
-            raise ConnectionError(problems[0])
-        self.hosts = tuple(hosts[host] for host in self.ranks)
-        self.node.switchboard.peers(self.ranks)  # so that we hear of their loss
+    async def _launch_daemon(self, rank: int, key: Key) -> Ticket:
+        """The daemon lasts as long as its link to us."""
+        if rank in self._daemons:
+            await self._daemons[rank].aclose()
+        self.check_running()
+        daemon = self._daemons[rank] = self.node.platform.start_daemon()
+        urls, answered = list[str](), trio.Event()
+
+        def on_url(url: bytes, _: object) -> None:
+            urls.append(url.decode())
+            answered.set()
+
+        async def serve() -> None:
+            await daemon.link.serve()
+            answered.set()
+
+        daemon.link.bind(on_url)
+        daemon.link.send(wire.pack(wire.Listen(key.to_bytes())))
+        self.node.start_task(serve)
+        await answered.wait()
+        if not urls:
+            raise ConnectionError("a local host daemon exited as it started; see its stderr")
+        return Ticket(urls[0], key.to_bytes(), direct=True)
 
     async def count_controllers(self) -> dict[str, int]:
         request = self.node.ask(self.living(), wire.CountControllers)
@@ -133,20 +143,9 @@ class AttachedHosts(Owned):
 
     async def _abandon(self) -> None:
         self.written_off.update(self.ranks)  # each will hang up
-        for host, request in zip(self.ranks, self._attaching, strict=False):
-            if request.waiting:
-                cause = self.node.new_cause("stopped", "attaching was called off")
-                self.node.switchboard.daemon.send(wire.Lost(host, cause))
-        if self._attaching:
-            release = functools.partial(wire.Release, shutdown=self.shut_down)
-            await self.node.ask(self.living(), release, role=wire.Role.BARRIER).wait_for_all()
-        for daemon in self._daemons:
+        release = functools.partial(wire.Release, shutdown=self.shut_down)
+        await self.node.ask(self.living(), release, role=wire.Role.BARRIER).wait_for_all()
+        for daemon in self._daemons.values():
             daemon.link.close()
-        while self._daemons:
-            await self._daemons[-1].aclose()
-            self._daemons.pop()
-
-
-async def _serve_then(serve: Callable[[], Awaitable[None]], then: Callable[[], None]) -> None:
-    await serve()
-    then()
+        for daemon in list(self._daemons.values()):
+            await daemon.aclose()

@@ -13,7 +13,7 @@ from .._transport.link import Blob
 from .._wire import messages as wire
 from .context import current_node
 from .node import Node
-from .ownership import Owned
+from .ownership import Owned, Phase
 
 
 async def run_bootstrap(bootstrap: Callable[[], Any] | None) -> None:
@@ -73,6 +73,11 @@ class OwnedProcs(Owned):
     async def _abandon(self, *, hold: bool = False) -> None:
         reap = functools.partial(wire.ReapProcs, mesh=self.id, hold=hold)
         await self.node.ask(self._orders, reap, role=wire.Role.BARRIER).wait_for_all()
+
+    def kill(self) -> None:
+        if self.phase is not Phase.ENDED:
+            self.cancel()
+            self.node.ask(self._orders, functools.partial(wire.ReapProcs, mesh=self.id, kill=True))
 
     def wants_restart(self, reprieve: wire.Reprieve | None) -> bool:
         if self.budget is None:

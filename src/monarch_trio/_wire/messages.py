@@ -311,6 +311,7 @@ class ReapProcs(Message):
     id: int
     mesh: int
     hold: bool = False  # the procs will be started again
+    kill: bool = False
 
 
 class Protect(Message):
