@@ -3,15 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint demo bench
+.PHONY: test lint docs demo bench
 
 test: $(VENV)/dev.stamp
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 lint: $(VENV)/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict src
+
+docs: $(VENV)/dev.stamp
+	$(BIN)/mkdocs build
 
 demo: $(VENV)/dev.stamp
 	$(BIN)/python examples/train_lm.py $(ARGS)
