@@ -88,6 +88,8 @@ class MemoryInternet:
         return self._routes[source, target]
 
     async def _connect(self, source: "Machine", address: Address) -> Connection:
+        if address.host == "127.0.0.1":
+            address = attrs.evolve(address, host=source.name)
         if address.host not in self._machines:
             raise Broken(f"the name {address.host!r} does not resolve")
         there, back = self._route(source.name, address.host), self._route(address.host, source.name)

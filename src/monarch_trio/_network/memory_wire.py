@@ -33,7 +33,8 @@ class Route:
     def fragment_size(self, remaining: int) -> int:
         # At any speed some bytes arrive each tenth of a second, as they would in packets.
         largest = math.ceil(min(_LARGEST_FRAGMENT, self.bandwidth / 10))
-        return min(self.rng.randint(1, 4 * remaining + 1), remaining, largest)
+        # The draw does not depend on the size, so a longer path in a traceback changes no schedule.
+        return min(1 + int(4 * remaining * self.rng.random()), remaining, largest)
 
     async def wait_until_released(self) -> None:
         while self.released is not None:

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import inspect
-import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -201,7 +200,8 @@ class Cell:
         else:
             report = report_user_error(error)
             summary, host = f"{what} raised {describe_error(report)}", self.node.identity.host.name
-            cause = self.node.new_cause("raised", summary, error=report, host=host, pid=os.getpid())
+            pid = self.node.platform.pid
+            cause = self.node.new_cause("raised", summary, error=report, host=host, pid=pid)
         if self.mailbox.owner.dead:
             logger.error("%s failed after its owner had died: %s", self.sender.label, cause.summary)
         self.mailbox.owner.send(wire.Failed(self.mailbox.mesh, cause))

@@ -1,6 +1,5 @@
 """The node of the program that opens a `HostMesh`."""
 
-import socket
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
@@ -33,7 +32,7 @@ class Controller(Node):
         nursery: trio.Nursery,
     ) -> None:
         home = f"{platform.random_id():x}"
-        host = wire.HostInfo(home, socket.gethostname(), "127.0.0.1")
+        host = wire.HostInfo(home, platform.host_name(), "127.0.0.1")
         point = Point(0, Extent((), ()))
         identity = Identity(wire.controller_placement(home), "controller", point, host, home)
         console = Console(platform)

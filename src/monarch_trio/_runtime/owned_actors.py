@@ -97,16 +97,6 @@ class OwnedActors(Owned):
         self._mesh.closed = True
         await self._take_down(self.living(), hold=False)
 
-    def cut_short(self) -> None:
-        """Abandon the actors and their procs, ending at once those in which an actor is at work."""
-        assert self.base is not None
-        self.base.cancel()
-        for mesh in (self.base, *self.base.tenants):
-            mesh.written_off.update(mesh.ranks)  # these deaths are no news
-        for address in self.living():
-            expire = wire.Expire(0, address, self.id, 0, "its work was cut short")
-            self.node.tell([wire.host_of(address)], expire)
-
     async def _take_down(self, addresses: Sequence[str], *, hold: bool) -> None:
         settings = self.node.settings
         request = self._ask_to_stop(addresses, abandon=True, hold=hold)

@@ -6,7 +6,7 @@ from typing import Literal, Protocol, TypeAlias
 from .._transport.link import BlobStore, Link
 from .._wire.messages import Origin
 
-Board: TypeAlias = "MutableSequence[int] | memoryview"
+Board: TypeAlias = "MutableSequence[int] | dict[int, int] | memoryview"
 """Tokens that say what a proc's actors are doing; see `Expire`."""
 
 BOARD_SLOTS = 16384
@@ -39,6 +39,9 @@ class Platform(Protocol):
     @property
     def board(self) -> Board: ...
 
+    @property
+    def pid(self) -> int: ...
+
     def link_pair(self) -> tuple[Link, Link]: ...
 
     def start_worker(self, name: str) -> Worker: ...
@@ -59,6 +62,8 @@ class DaemonProcess(Protocol):
 
 
 class ControllerPlatform(Platform, Protocol):
+    def host_name(self) -> str: ...
+
     def start_daemon(self) -> DaemonProcess: ...
 
     def origin(self) -> Origin: ...

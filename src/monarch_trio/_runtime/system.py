@@ -65,6 +65,7 @@ class System:
     def __init__(self, board: Board, on_exit: Callable[[SystemExit], None]) -> None:
         self.blobs = SegmentPool()
         self.board = board
+        self.pid = os.getpid()
         self._on_exit = on_exit
 
     def random_id(self) -> int:
@@ -98,6 +99,7 @@ class LocalDaemon:
 
 class ControllerSystem(System):
     start_daemon = LocalDaemon
+    host_name = staticmethod(socket.gethostname)
 
     def __init__(self) -> None:
         super().__init__([0] * BOARD_SLOTS, lambda _: None)

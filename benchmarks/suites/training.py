@@ -1,0 +1,101 @@
+"""A DDP job, from its command on. In rows that name torchrun, that is the peer and not Monarch.
+
+Where we must beat the faster of two peers, there is a row for each.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..sides import OURS, SIDE_VARIABLE, Side
+from ..training.job import Job
+from ..workload import Meter, Row, Unit, verify, workload
+
+TEN_MILLISECONDS, ONE_MILLISECOND = 1024, 16
+"""The widths of model and batch that give steps of about that length, on two ranks."""
+
+PROGRAMS = "benchmarks.training"
+
+
+def command(program: str, job: Job) -> list[str]:
+    launch = [f"--nproc-per-node={job.ranks}", "--max-restarts=1", "-m", f"{PROGRAMS}.by_torchrun"]
+    match program:
+        case "torchrun":
+            return ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *launch]
+        case "run":
+            return ["-m", "monarch_trio", "run", *launch]
+    return ["-m", f"{PROGRAMS}.by_{program}"]
+
+
+@contextmanager
+def finished(programs: tuple[str, str], **settings) -> Iterator[Job]:
+    """Run a job to its end, with the first program on our side and the second on the other."""
+    program = programs[os.environ[SIDE_VARIABLE] != OURS]
+    with tempfile.TemporaryDirectory() as folder:
+        job = Job(folder, **settings)
+        variables = os.environ | job.as_environment() | {"GLOO_SOCKET_IFNAME": "lo"}
+        if program == "torchrun":  # which otherwise often fails to recover
+            variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        elif program == "monarch":  # as the other two do by themselves
+            variables["OMP_NUM_THREADS"] = "1"
+        job.note("command")
+        subprocess.run([sys.executable, *command(program, job)], env=variables, check=True)
+        yield job
+
+
+def rate(meter: Meter, row: str, peer: str, width: int, steps: int, yield_every: int) -> None:
+    if meter.wants(row):
+        warm = steps // 10
+        settings = {"width": width, "steps": steps, "yield_every": yield_every}
+        with finished((OURS, peer), ranks=2, noted_steps=(warm, steps), **settings) as job:
+            meter.record(row, (steps - warm) / (job.times(steps)[0] - job.times(warm)[0]))
+
+
+def first_step(meter: Meter, row: str, programs: tuple[str, str]) -> None:
+    if meter.wants(row):
+        settings = {"width": ONE_MILLISECOND, "steps": 1, "yield_every": 1}
+        with finished(programs, ranks=4, noted_steps=(1,), **settings) as job:
+            meter.record(row, job.times(1)[0] - job.times("command")[0])
+
+
+def recovery(meter: Meter, row: str, peer: str) -> None:
+    if meter.wants(row):
+        settings = {"width": ONE_MILLISECOND, "steps": 15, "yield_every": 15}
+        events = {"checkpoint_at": 10, "kill_at": 12, "noted_steps": (10, 11)}
+        with finished((OURS, peer), ranks=2, **settings, **events) as job:
+            verify(len(job.times(10)), 1)  # it resumed, and did not start again
+            meter.record(row, job.times(11)[1] - job.times("kill")[0])
+
+
+@workload(
+    Row("train_10ms", "training steps of 10 ms, against torchrun", Unit.PER_SECOND, by=0.97),
+    Row("train_1ms", "training steps of 1 ms, against torchrun", Unit.PER_SECOND, by=0.95),
+    Row("train_yields", "training steps of 1 ms, with a yield at each", Unit.PER_SECOND, by=1),
+)
+async def training_rate(side: Side, meter: Meter) -> None:
+    rate(meter, "train_10ms", "torchrun", TEN_MILLISECONDS, steps=400, yield_every=400)
+    rate(meter, "train_1ms", "torchrun", ONE_MILLISECOND, steps=4000, yield_every=4000)
+    rate(meter, "train_yields", "monarch", ONE_MILLISECOND, steps=1500, yield_every=1)
+
+
+@workload(
+    Row("train_start", "command to first step, 4 ranks", Unit.SECONDS, by=2),
+    Row("train_start_torchrun", "the same, against torchrun", Unit.SECONDS, by=2),
+    Row("train_start_script", "the same by monarch-trio run, against torchrun", Unit.SECONDS, by=2),
+)
+async def training_start(side: Side, meter: Meter) -> None:
+    first_step(meter, "train_start", (OURS, "monarch"))
+    first_step(meter, "train_start_torchrun", (OURS, "torchrun"))
+    first_step(meter, "train_start_script", ("run", "torchrun"))
+
+
+@workload(
+    Row("train_recovery", "kill of a rank to the next finished step", Unit.SECONDS, by=10),
+    Row("train_recovery_torchrun", "the same, against torchrun", Unit.SECONDS, by=10),
+)
+async def training_recovery(side: Side, meter: Meter) -> None:
+    recovery(meter, "train_recovery", "monarch")
+    recovery(meter, "train_recovery_torchrun", "torchrun")
