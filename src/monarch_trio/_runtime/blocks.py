@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING
@@ -102,7 +101,7 @@ def _same(failure: MeshFailure, other: BaseException) -> bool:
 def _without(error: BaseException | None, failure: MeshFailure) -> BaseException | None:
     """Drop other tellings of a failure."""
     if isinstance(error, BaseExceptionGroup):
-        retold, rest = error.split(functools.partial(_same, failure))
+        retold, rest = error.split(lambda each: _same(failure, each))
         return error if retold is None else rest
     return None if error is None or _same(failure, error) else error
 
