@@ -89,10 +89,12 @@ def serve(sock: socket.socket, environ: dict[bytes, bytes] | None) -> None:
         with open(fds.pop(0), "rb") as file:
             request = pickle.load(file)
         if isinstance(request, Setup):
+            gc.disable()  # imports make little garbage, and the search for it is slow
             request.apply(request.environ if environ is None else environ)
             environ = request.environ
             sys.stdout.flush()
             gc.freeze()
+            gc.enable()
             sock.send(pickle.dumps(PYTHON_VERSION))
         else:
             start = functools.partial(_child, request, environ or {})
