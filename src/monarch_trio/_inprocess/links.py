@@ -1,13 +1,17 @@
-"""Links that behave as unix socket pairs do."""
+"""Links that behave as unix socket pairs do.
+
+The world calls back when one is to be read, which costs far less than waking the task in `serve`.
+"""
 
 from __future__ import annotations
 
 import collections
-import threading
+import contextvars
 from typing import TYPE_CHECKING
 
 import trio
 
+from .._nurseries import reraise
 from .._transport.link import Arrival, Blob, Link, Receiver
 from .blobs import private_copy
 
@@ -33,8 +37,11 @@ class MemoryLink:
         """The process that holds this end, or that held it last."""
         self._world = owner.world
         self._inbox: collections.deque[tuple[bytes, Blob | Link | None]] = collections.deque()
-        self._reader = trio.lowlevel.ParkingLot()
+        self._changed = trio.lowlevel.ParkingLot()
         self._flushers = trio.lowlevel.ParkingLot()
+        self._server: contextvars.Context | None = None
+        self._errors: list[BaseException] = []
+        self._rung = False
         self._delivering = False
         owner.links[self] = None
 
@@ -48,9 +55,11 @@ class MemoryLink:
         self.owner.links.pop(self, None)
         self._drop(len(self._inbox))
         self.other._drop(len(self.other._inbox) - self.other._arrived())
-        for end in (self, self.other):
-            end._reader.unpark_all()
-            end._flushers.unpark_all()
+        self._server = None
+        self._changed.unpark_all()
+        self._flushers.unpark_all()
+        self.other._flushers.unpark_all()
+        self.other._ring()
         vars(self).pop("_receiver", None)
 
     def _drop(self, count: int) -> None:
@@ -60,19 +69,16 @@ class MemoryLink:
     # Writing
 
     def send(self, frame: bytes, attachment: Blob | Link | None = None, /) -> None:
-        other, world = self.other, self._world
+        other = self.other
         if not self.closed:
-            world.on_send(self, frame)
+            self._world.on_send(self, frame)
         if self.closed or other.closed or not self.owner.alive:
             _close(attachment)
             return
         if isinstance(attachment, MemoryLink):
             attachment.owner.links.pop(attachment, None)
         other._inbox.append((frame, attachment))
-        if threading.get_ident() == world.thread:
-            other._reader.unpark()
-        else:
-            world.token.run_sync_soon(other._reader.unpark)
+        other._ring()
 
     async def flush(self) -> None:
         await trio.lowlevel.checkpoint()
@@ -83,25 +89,37 @@ class MemoryLink:
 
     async def serve(self) -> None:
         try:
-            while not self.closed:
-                await self._wait_readable()
-                self._read()
+            if not self.closed:
+                self._server = contextvars.copy_context()
+                if self._inbox or self.other.closed:
+                    self._ring()
+                await self._changed.park()
+            if self._errors:
+                reraise(self._errors.pop())
         finally:
             self.close()
 
-    async def receive_first(self) -> bytes | None:
-        """Return one frame, before `bind`; or None if the other end closes first."""
-        while not self._inbox and not self.other.closed:
-            await self._wait_readable()
+    def take_first(self) -> bytes | None:
+        """Return a frame that was sent before `bind`, if there is one."""
         return self._inbox.popleft()[0] if self._inbox else None
 
-    async def _wait_readable(self) -> None:
+    def _ring(self) -> None:
+        if self._server is not None and not self._rung:
+            self._rung = True
+            self._world.soon(self._on_ring)
+
+    def _on_ring(self) -> None:
+        self._rung = False
+        if self._server is None:
+            return
+        try:
+            self._server.run(self._read)
+        except BaseException as error:
+            self._errors.append(error)
+            self._server = None
+            self._changed.unpark_all()
         if self._inbox or self.other.closed:
-            await trio.lowlevel.checkpoint()
-        else:
-            await self._reader.park()
-        if delay := self._world.delay():
-            await trio.sleep(delay)
+            self._ring()
 
     def poll(self) -> None:
         while not self._delivering and self._read():
@@ -123,7 +141,7 @@ class MemoryLink:
             return False
         self._delivering = True
         try:
-            for _ in range(self._world.frames_to_read(self._arrived())):
+            for _ in range(self._world.frames_to_read(len(self._inbox))):
                 if self._inbox:
                     self._deliver()
         finally:

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Literal
 
 import trio
 
-from .._nurseries import open_hidden_nursery
 from .._runtime.platform import Worker
+from .._shape import Point
 from .tasks import lower_shields
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class TaskProcess:
         self.world = world
         self.role = role
         self.name: str = role
+        self.point: Point | None = None
         self.address = ""
         """That of its node, if it is a proc."""
         self.machine = machine
@@ -46,7 +47,11 @@ class TaskProcess:
         self.error: Exception | None = None
         """What it crashed with."""
         self.exited = trio.Event()
-        self.nursery: trio.Nursery | None = None
+        self.task: trio.lowlevel.Task | None = None
+        """The root of its tasks, while that runs."""
+        # A cancelled controller needs its daemons in order to wind down. `open_world` ends them.
+        self._scope = trio.CancelScope(shield=True)
+        self._unwound = trio.Event()
         self.links: dict[MemoryLink, None] = {}
         self.children: dict[TaskProcess, None] = {}
         self.workers: dict[MortalWorker, None] = {}
@@ -55,10 +60,13 @@ class TaskProcess:
             parent.children[self] = None
 
     def __str__(self) -> str:
-        return f"{self.name} on {self.machine}"
+        if self.role == "daemon":
+            return f"daemon on {self.machine}"
+        return f"{self.name}[{self.point}]" if self.point else self.name
 
     def start(self, main: Callable[[], Awaitable[object]]) -> None:
         contextvars.Context().run(self.world.nursery.start_soon, self._live, main, name=str(self))
+        self.world.on_start(self)
 
     def kill(self, number: int = signal.SIGKILL) -> None:
         self.exit(-number)
@@ -75,46 +83,42 @@ class TaskProcess:
             child.kill()
         if self.parent is not None:
             del self.parent.children[self]
+        self._scope.cancel()
+        if self.task is not None or self.workers:
+            contextvars.Context().run(self.world.nursery.start_soon, self._unwind)
         self.exited.set()
 
     @trio.lowlevel.enable_ki_protection
     async def _live(self, main: Callable[[], Awaitable[object]]) -> None:
-        # A cancelled controller needs its daemons in order to wind down. `open_world` ends them.
-        with trio.CancelScope(shield=True):
-            unwound = trio.Event()
-            async with open_hidden_nursery() as self.nursery:
-                self.nursery.start_soon(self._run, main, unwound, name=main)
-                with trio.CancelScope(shield=True):
-                    await self.exited.wait()
-                    await self.world.wait_to_unwind(self)
-                    await self._unwind(self.nursery, unwound)
-        del self.world.processes[self]
-
-    @trio.lowlevel.enable_ki_protection
-    async def _run(self, main: Callable[[], Awaitable[object]], unwound: trio.Event) -> None:
+        self.task = trio.lowlevel.current_task()
         try:
-            if self.alive:
-                await main()
+            with self._scope:
+                if self.alive:
+                    await main()
         except BaseException as error:
             if self.alive and not isinstance(error, Exception):
                 raise  # Ctrl-C, which is for the program
             if self.alive and isinstance(error, Exception):
                 self.error = error
-                self.exit(1)
         finally:
-            self.exit(0)
-            unwound.set()
+            self.task = None
+            self.exit(int(self.error is not None))
+            self._unwound.set()
+            del self.world.processes[self]
 
-    async def _unwind(self, nursery: trio.Nursery, unwound: trio.Event) -> None:
-        nursery.cancel_scope.cancel()
+    @trio.lowlevel.enable_ki_protection
+    async def _unwind(self) -> None:
         for worker in list(self.workers):
             worker.interrupt()
-        while not unwound.is_set():
-            with trio.move_on_after(_SECONDS_TO_UNWIND):
-                await unwound.wait()
-            lower_shields(nursery)
-        for worker in list(self.workers):
-            await worker.join()
+        # Bounded by the work that its threads are at, which nothing can cut short.
+        with trio.CancelScope(shield=True):
+            while self.task is not None:
+                lower_shields(self.task, self._scope)
+                with trio.move_on_after(_SECONDS_TO_UNWIND):
+                    await self._unwound.wait()
+            for worker in list(self.workers):
+                worker.interrupt()
+                await worker.join()
 
 
 class MortalWorker:

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Literal
-
-import trio
+from typing import Literal, NoReturn
 
 from .._host.seam import OutputSink, Process
 from .._runtime.platform import Worker
@@ -35,7 +34,11 @@ class TaskPlatform:
 
     def exit(self, request: SystemExit) -> None:
         code = request.code
-        self.process.exit(code & 0xFF if isinstance(code, int) else int(code is not None))
+        self.end(code & 0xFF if isinstance(code, int) else int(code is not None))
+
+    def end(self, status: int) -> NoReturn:
+        """End the process from inside it, on any of its threads."""
+        self.process.world.on_loop(functools.partial(self.process.exit, status))
         raise Exited
 
 
@@ -76,7 +79,7 @@ class TaskLauncher:
     async def launch(
         self, order: wire.SpawnProcs, on_started: Callable[[wire.ProcSpec, Process], None]
     ) -> None:
-        await trio.sleep(self._daemon.world.delay())
+        await self._daemon.world.pause()
         for spec in order.procs:
             on_started(spec, ChildProc(self._daemon, order, spec))
 
@@ -84,16 +87,16 @@ class TaskLauncher:
 class ChildProc:
     def __init__(self, daemon: TaskProcess, order: wire.SpawnProcs, spec: wire.ProcSpec) -> None:
         process = self._process = TaskProcess(daemon.world, "proc", daemon.machine, daemon)
-        process.name = f"{order.name}[{wire.unpack_point(spec.point)}]"
+        process.name, process.point = order.name, wire.unpack_point(spec.point)
         process.address = order.placement.address(spec.rank)
         self.pid = process.pid
         self.kill = process.kill
         self.link, self._theirs = link_pair(daemon, process)
         self._platform = TaskPlatform(process)
-        daemon.world.start(process, self._main)
+        process.start(self._main)
 
     async def _main(self) -> None:
-        if (welcome := await self._theirs.receive_first()) is not None:
+        if (welcome := self._theirs.take_first()) is not None:
             await run_proc(self._platform, self._theirs, wire.unpack(welcome))
 
     def board(self) -> set[int]:

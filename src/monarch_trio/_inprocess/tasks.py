@@ -1,4 +1,4 @@
-"""What can be done to a tree of tasks from outside. The cancel scopes need Trio's private names."""
+"""What can be done to a tree of tasks from outside."""
 
 from collections.abc import Iterator
 
@@ -6,25 +6,26 @@ import trio
 from trio.lowlevel import Task
 
 
-def tasks_in(nursery: trio.Nursery) -> Iterator[Task]:
-    for task in nursery.child_tasks:
-        yield task
-        for inner in task.child_nurseries:
-            yield from tasks_in(inner)
+def tree_of(task: Task) -> Iterator[Task]:
+    yield task
+    for nursery in task.child_nurseries:
+        for child in nursery.child_tasks:
+            yield from tree_of(child)
 
 
 def scopes_around(task: Task) -> Iterator[trio.CancelScope]:
-    """Innermost first."""
+    """Innermost first. Trio has no public way to these."""
     status = task._cancel_status
     while status is not None:
         yield status._scope
         status = status.parent  # type: ignore[assignment]
 
 
-def lower_shields(nursery: trio.Nursery) -> None:
-    """Let the nursery's cancellation reach all its tasks, as nothing is proof against SIGKILL."""
-    for task in list(tasks_in(nursery)):
+def lower_shields(root: Task, outermost: trio.CancelScope) -> None:
+    """Let a cancellation reach the whole tree, as nothing is proof against SIGKILL."""
+    for task in list(tree_of(root)):
         for scope in scopes_around(task):
-            if scope is nursery.cancel_scope:
+            if scope is outermost:
                 break
-            scope.shield = False
+            if scope.shield:
+                scope.shield = False

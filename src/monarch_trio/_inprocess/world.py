@@ -1,5 +1,6 @@
 """What the processes share in place of an operating system."""
 
+import contextlib
 import functools
 import itertools
 import random
@@ -29,12 +30,12 @@ W = TypeVar("W", bound="World")
 class World:
     """This one has real threads and no delays. A simulation overrides the hooks."""
 
-    def __init__(self, nursery: trio.Nursery, rng: random.Random, jitter: float = 0) -> None:
+    def __init__(self, nursery: trio.Nursery, rng: random.Random, internet: MemoryInternet) -> None:
         self.nursery = nursery
         self.rng = rng
-        self.internet = MemoryInternet(rng, jitter=jitter)
-        self.thread = threading.get_ident()
-        self.token = trio.lowlevel.current_trio_token()
+        self.internet = internet
+        self._thread = threading.get_ident()
+        self._token = trio.lowlevel.current_trio_token()
         self.processes: dict[TaskProcess, None] = {}
         """All whose tasks have not ended, oldest first."""
         self.new_pid = itertools.count(1001).__next__
@@ -46,7 +47,7 @@ class World:
     def start_controller(self, machine: str) -> TaskControllerPlatform:
         """The process holds the controller's links and threads. Its tasks are the caller's."""
         process = TaskProcess(self, "controller", machine, None)
-        self.start(process, trio.sleep_forever)
+        process.start(trio.sleep_forever)
         return TaskControllerPlatform(process)
 
     def start_daemon(
@@ -63,7 +64,7 @@ class World:
                 await daemon.wait_until_stopped()
                 nursery.cancel_scope.cancel()
 
-        self.start(process, serve_host)
+        process.start(serve_host)
         return process
 
     def close(self) -> None:
@@ -72,15 +73,24 @@ class World:
 
     # Hooks
 
-    def start(self, process: TaskProcess, main: Callable[[], Awaitable[object]]) -> None:
-        process.start(main)
-
     def start_thread(self, process: TaskProcess, name: str) -> Worker:
         return ThreadWorker(name)
 
-    def delay(self) -> float:
-        """How long a process takes to notice that there is something to do."""
-        return 0
+    def soon(self, callback: Callable[[], object]) -> None:
+        """From any thread: call back on the loop, as a process notices that it has work."""
+        with contextlib.suppress(trio.RunFinishedError):
+            self._token.run_sync_soon(callback)
+
+    def on_loop(self, function: Callable[[], object]) -> None:
+        """From any thread: call a function on the loop, and wait for it."""
+        if threading.get_ident() == self._thread:
+            function()
+        else:
+            trio.from_thread.run_sync(function, trio_token=self._token)
+
+    async def pause(self) -> None:
+        """Take the time that starting a process takes."""
+        await trio.lowlevel.checkpoint()
 
     def frames_to_read(self, arrived: int) -> int:
         return arrived
@@ -91,11 +101,11 @@ class World:
     def on_delivery(self, link: MemoryLink, frame: bytes) -> None:
         pass
 
-    def on_exit(self, process: TaskProcess) -> None:
+    def on_start(self, process: TaskProcess) -> None:
         pass
 
-    async def wait_to_unwind(self, process: TaskProcess) -> None:
-        """The tasks of a process that has exited are cancelled when this returns."""
+    def on_exit(self, process: TaskProcess) -> None:
+        pass
 
 
 @asynccontextmanager
@@ -114,7 +124,9 @@ async def open_world(make: Callable[[trio.Nursery], W]) -> AsyncIterator[W]:
 @trio.lowlevel.enable_ki_protection
 async def open_in_process_controller(settings: Settings) -> AsyncIterator[Controller]:
     """Open a controller whose daemons and procs are tasks. `HostMesh.local` inside it joins it."""
-    async with open_world(lambda nursery: World(nursery, random.Random())) as world:
+    rng = random.Random()
+    internet = MemoryInternet(rng, jitter=0)
+    async with open_world(lambda nursery: World(nursery, rng, internet)) as world:
         make_platform = functools.partial(world.start_controller, socket.gethostname())
         async with open_controller(make_platform, settings) as controller:
             yield controller
