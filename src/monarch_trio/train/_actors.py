@@ -1,20 +1,24 @@
 """The two actors in each proc of a run: the trainer on its thread, and a monitor on the loop."""
 
+from __future__ import annotations
+
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
 
 from .. import Actor, context, current_rank, endpoint
 from ._folder import Checkpoints
+from ._messages import Order, Summary
 from ._metrics import Row
 from ._pace import Pace, Whereabouts
-from ._rank import Order, Rank
-from ._store import Summary
 from ._trainer import Trainer
+
+if TYPE_CHECKING:
+    from ._rank import Rank
 
 _ECHO_SECONDS = 0.2
 
@@ -81,6 +85,8 @@ class Harness(Trainer):
     """Goes in front of the user's class, whose constructor it puts off until `run_build`."""
 
     def __init__(self) -> None:
+        from ._rank import Rank
+
         _Shared.rank = Rank(self, _Shared.pace)
 
     @endpoint

@@ -17,16 +17,15 @@ from ._actors import Harness, Monitor, Report
 from ._errors import CheckpointError, StepTimeout
 from ._fleet import open_fleet
 from ._folder import Checkpoints
+from ._messages import Call, Order, Summary
 from ._metrics import Ledger
 from ._pace import find_laggards
-from ._rank import Order
-from ._store import Call, Summary
 
 T = TypeVar("T")
 
 POLL_SECONDS = 0.2
 
-PRELOAD = ("torch", "torch._dynamo", "monarch_trio.train")
+PRELOAD = ("torch", "torch._dynamo", "monarch_trio.train._rank")
 
 _TORCH_TIMEOUT = 1800.0
 _CLEANUP_SECONDS = 1.0

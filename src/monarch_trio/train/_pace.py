@@ -7,8 +7,6 @@ import time
 import traceback
 
 import attrs
-import torch.distributed as dist
-from torch.distributed.distributed_c10d import _world
 
 from ._metrics import Row
 
@@ -25,7 +23,9 @@ class Whereabouts:
 
 
 def _collectives_entered() -> dict[str, int]:
-    groups: list[dist.ProcessGroup] = list(_world.pg_map)
+    from torch.distributed.distributed_c10d import _world
+
+    groups = list(_world.pg_map)
     return {group.group_name: group._get_sequence_number_for_group() for group in groups}  # type: ignore[attr-defined]
 
 

@@ -6,31 +6,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import attrs
 import torch.distributed as dist
 
 from .._errors import logger
 from ..spmd import current_device
 from ._folder import Checkpoints
+from ._messages import Call, Order, Summary
 from ._metrics import Row, as_numbers
 from ._pace import Pace
 from ._random import seed_everything
 from ._state import State
-from ._store import Call, Store, Summary
+from ._store import Store
 from ._trainer import Trainer
-
-
-@attrs.frozen
-class Order:
-    """Go as far as a step. Giving an order twice does no harm."""
-
-    serial: int
-    target: int
-    entered: int
-    """The last step whose metrics the controller has."""
-    first_call: int
-    calls: list[Call]
-    """The run's recorded calls, from that index on."""
 
 
 class Rank:

@@ -13,9 +13,9 @@ from ._calls import Trainers
 from ._errors import whole_number
 from ._keeper import Keeper
 from ._logs import Logs
+from ._messages import Call
 from ._metrics import Ledger, Reductions, Step, as_numbers
 from ._progress import Progress
-from ._store import Call
 
 T = TypeVar("T")
 TrainerT = TypeVar("TrainerT")

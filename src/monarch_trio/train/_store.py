@@ -17,6 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 
 from ._errors import CheckpointError
 from ._folder import Checkpoints, Checksums, Folder, checksums, find_damage, write_durably
+from ._messages import Summary
 from ._metrics import Row
 from ._snapshot import Snapshot, unpack
 from ._state import State
@@ -24,24 +25,7 @@ from ._state import State
 T = TypeVar("T")
 R = TypeVar("R")
 
-Call = tuple[int, str, bytes]
-"""A recorded call: the step after which it was made, the method, and its pickled arguments."""
-
 _SUMMARY = "run.pickle"
-
-
-@attrs.frozen
-class Summary:
-    """What a checkpoint says of the run as a whole."""
-
-    step: int
-    ranks: int
-    seed: int
-    seen: bool
-    """Whether the loop's body is done with this step."""
-    calls: list[Call]
-    rows: list[list[Row]]
-    """For each rank, the metrics that the controller may not have had yet."""
 
 
 def _rank_file(rank: int) -> str:
