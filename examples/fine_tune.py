@@ -81,7 +81,9 @@ async def main(arguments: argparse.Namespace) -> None:
         first = run.trainers.slice(ranks=0)
         print(f"held-out loss at step {run.step}: {await first.held_out_loss.call_one():.4f}")
         async for step in run.steps(arguments.steps, every=REPORT_EVERY):
-            print(f"held-out loss at step {step.number}: {await first.held_out_loss.call_one():.4f}")
+            print(
+                f"held-out loss at step {step.number}: {await first.held_out_loss.call_one():.4f}"
+            )
         await first.export.call_one(arguments.output)
     tokenizer.save_pretrained(arguments.output)
     print(f"the model is in {arguments.output}")
