@@ -271,17 +271,18 @@ async def test_eight_ranks_share_the_cores_out(one_host):
 
 
 @on_hosts
-async def test_the_workers_of_a_loader_die_with_their_proc(one_host):
-    async with open_toy(one_host, Config(workers=2), ranks=1) as run:
+async def test_the_workers_of_a_loader_die_with_their_proc(one_host, caplog):
+    async with open_toy(one_host, Config(workers=3), ranks=1) as run:
         await numbers(run, 1)
         proc = psutil.Process(await run.trainers.pid.call_one())
         workers = proc.children()
-        assert len(workers) == 2
+        assert len(workers) == 3
         proc.kill()
         await numbers(run, 2)
         assert not any(worker.is_running() for worker in workers)
         workers = psutil.Process(await run.trainers.pid.call_one()).children()
     assert not any(worker.is_running() for worker in workers)
+    assert len(caplog.messages) == 1  # the restart, and nothing of a slow exit
 
 
 class Stepless(Trainer):

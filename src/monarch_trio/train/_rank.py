@@ -28,7 +28,7 @@ class Rank:
         self._calls: list[Call] = []
         self._calls_made = 0
         self._saved = 0, 0, True
-        self._aside = contextlib.ExitStack()
+        self._aside, self._closing = contextlib.ExitStack(), contextlib.ExitStack()
         self.store: Store | None = None
         self.last_result: object = None
         self.saves_begun = 0
@@ -43,6 +43,7 @@ class Rank:
         self._summary, reports = Summary(0, 0, seed, True, [], []), list[str]()
         if checkpoints is not None:
             self.store, self._every = Store(checkpoints), checkpoints.every
+            self._closing.callback(self.store.close)
             self._path, reports = self.store.find_latest()
             if self._path is not None:
                 self._summary = self.store.read_summary(self._path)
@@ -51,6 +52,7 @@ class Rank:
         construct()
         self.built = True
         self._state = State(vars(self._trainer))
+        self._closing.callback(self._state.close)
         if self.store is not None:
             self._state.check_can_be_saved()
         return reports
@@ -143,8 +145,7 @@ class Rank:
         return [] if dist.get_rank() else self._summary.rows  # no step since the last checkpoint
 
     def close(self) -> None:
-        if self.store is not None:
-            self.store.close()
+        self._closing.close()
         # Torch can deadlock when a DDP model outlives its process group.
         attributes: dict[str, Any] = vars(self._trainer)
         attributes.clear()

@@ -108,6 +108,10 @@ class State:
             self._updated_in[id(optimizer)] = 0
             optimizer.register_step_post_hook(self._note_update)
 
+    def close(self) -> None:
+        """Break the cycle through the hooks. A DataLoader freed in one waits 5 s for each worker."""
+        self._first_parts.clear()
+
     def _first(self, kind: type) -> list[Any]:
         return [part for part in self._first_parts.values() if isinstance(part, kind)]
 
