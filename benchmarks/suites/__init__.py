@@ -11,4 +11,6 @@ def all_workloads() -> list[Workload]:
         importlib.import_module(f"{__name__}.{module.name}")
         for module in pkgutil.iter_modules(__path__)
     )
-    return [item for suite in suites for item in vars(suite).values() if isinstance(item, Workload)]
+    # A suite that makes its workloads in a loop lists them.
+    items = (each for suite in suites for each in getattr(suite, "WORKLOADS", vars(suite).values()))
+    return [item for item in items if isinstance(item, Workload)]
