@@ -1,1 +1,2 @@
 from shared_hosts import one_host, two_hosts  # noqa: F401
+from testbed import lan  # noqa: F401

@@ -7,6 +7,9 @@ import socket
 from .. import Actor, ProcMesh, current_rank, endpoint, this_host
 from ._places import Place, peer_address, rank_variables
 
+PRELOAD = ("torch", "torch._dynamo", "psutil", "monarch_trio._wire.converter", __name__)
+"""What each rank would import at each restart. Torch's first optimizer imports ``_dynamo``."""
+
 # Like the variables that name it, a store belongs to its proc and outlives the actor that made it.
 _stores: list[object] = []
 

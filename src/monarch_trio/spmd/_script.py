@@ -24,9 +24,7 @@ import trio
 from .. import Actor, HostMesh, MeshFailure, current_rank, endpoint
 from .._errors import logger
 from .._nurseries import open_hidden_nursery
-from ._rendezvous import setup_torch_elastic_env
-
-PRELOAD = ("torch", "torch._dynamo")
+from ._rendezvous import PRELOAD, setup_torch_elastic_env
 
 GRACE = 30.0
 """The seconds that a script has between SIGTERM and SIGKILL, as under torchrun."""

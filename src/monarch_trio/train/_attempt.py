@@ -13,6 +13,7 @@ from .. import ActorError, HostMesh, ProcMesh
 from .._errors import logger
 from ..spmd import open_process_group
 from ..spmd._group import DeviceType
+from ..spmd._rendezvous import PRELOAD
 from ._actors import Harness, Monitor, Report
 from ._errors import CheckpointError, StepTimeout
 from ._fleet import open_fleet
@@ -24,8 +25,6 @@ from ._pace import find_laggards
 T = TypeVar("T")
 
 POLL_SECONDS = 0.2
-
-PRELOAD = ("torch", "torch._dynamo", "monarch_trio.train._rank")
 
 _TORCH_TIMEOUT = 1800.0
 _CLEANUP_SECONDS = 1.0
@@ -53,7 +52,7 @@ ProcSource = Callable[[], contextlib.AbstractAsyncContextManager[ProcMesh]]
 @contextlib.asynccontextmanager
 async def open_proc_source(plan: Plan) -> AsyncIterator[ProcSource]:
     options = {"name": "training", **plan.proc_options}
-    options["preload"] = [*PRELOAD, *(options.get("preload") or ())]
+    options["preload"] = [*PRELOAD, f"{__package__}._rank", *(options.get("preload") or ())]
 
     @contextlib.asynccontextmanager
     async def open_procs() -> AsyncIterator[ProcMesh]:
