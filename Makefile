@@ -17,7 +17,7 @@ docs: $(VENV)/dev.stamp
 	$(BIN)/mkdocs build
 
 demo: $(VENV)/dev.stamp
-	$(BIN)/python examples/train_lm.py $(ARGS)
+	$(BIN)/python examples/train_lm.py --kill-a-rank $(ARGS)
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
