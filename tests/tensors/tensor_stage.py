@@ -95,6 +95,11 @@ async def lists(tensor):
     return [shard.tolist() for shard in await every_shard(tensor)]
 
 
+def fail_where(condition):
+    """Ones, except that the op fails on the ranks where `condition` is 1."""
+    return torch.ones(1).index_select(0, condition.long().view(1))
+
+
 def assert_same(actual, expected):
     with no_mesh.activate():
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)

@@ -12,15 +12,10 @@ import psutil
 import pytest
 import torch
 import trio
-from tensor_stage import lists, staged
+from tensor_stage import fail_where, lists, staged
 
 from monarch_trio import ActorError, MeshFailure, current_rank
 from monarch_trio.tensors import _outbox, fetch_shard, no_mesh, open_device_mesh, remote
-
-
-def fail_where(condition):
-    """Ones, except that the op fails on the ranks where `condition` is 1."""
-    return torch.ones(1).index_select(0, condition.long().view(1))
 
 
 async def failed_ranks(tensor):

@@ -42,6 +42,9 @@ class Actor(_Base):
             return issubclass(value._target.mesh.interface.cls, cls)
         return isinstance(value, cls)
 
+    def _run_errand(self, function: Callable[..., R], *args: object) -> R:
+        return function(self, *args)
+
 
 class _Decorator(Protocol):
     @overload

@@ -74,6 +74,16 @@ class Endpoint(Generic[P, R]):
         """
         return _stream(self._target, self._method, args, kwargs)
 
+    async def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Like `call`, but leave the results' tensors on the ranks, as distributed tensors.
+
+        The actors must be on procs of the arguments' device mesh, or else of the active one.
+        """
+        from ..tensors._actors import call_and_keep  # which loads torch
+
+        result: R = await call_and_keep(self._target, self._method, args, kwargs)
+        return result
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._method.name
         raise TypeError(

@@ -13,6 +13,8 @@ from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled, e
 from .._errors import MeshFailure
 from .._shape import Extent, Point, Region
 from .._wire.messages import Call, Cancel, Cause, Kinship, Placement, Role, pack_region
+from .._wire.payload import Resident
+from .._wire.signature import Form
 from .context import Context, Sender
 from .interface import Interface, Method
 from .outcomes import Subject
@@ -149,7 +151,12 @@ class Target:
         role: Role,
     ) -> None:
         mesh, sender = self.mesh, route.sender
-        payload, blob = mesh.node.codec.encode_call(method.signature, args, kwargs)
+        try:
+            payload, blob = mesh.node.codec.encode_call(method.signature, args, kwargs)
+        except Resident as resident:
+            label = f"{method.signature.label}()"
+            stand_in = resident.value._escort_(self, label, args, kwargs)
+            payload, blob = mesh.node.codec.encode_value(Form(Any, label), stand_in)
         wants_receipt = route.account.charge(route.windows.values(), payload, blob)
         call = Call(
             request_id,
@@ -165,6 +172,12 @@ class Target:
         )
         lane = sender.id ^ mesh.id
         mesh.node.switchboard.send_to_all(route.audience, call, blob, lane, role, request_id)
+
+    def post(self, method: Method, *args: object) -> None:
+        """Cast without waiting for room, on behalf of a message that has been given some."""
+        context = self.mesh.node.context()
+        route = self._route_for(context._sender)
+        self._send(route, context, method, args, {}, 0, _NO_CHAIN, _PLAIN)
 
     @enable_ki_protection
     def broadcast(self, method: Method, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

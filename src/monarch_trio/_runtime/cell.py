@@ -16,6 +16,7 @@ from .._nurseries import open_hidden_nursery
 from .._wire import messages as wire
 from .context import ActorInstance, Context, Sender, current
 from .engines import Engine, LoopEngine, ThreadEngine
+from .errands import ERRANDS
 from .interface import Method, is_async
 from .mailbox import Door, Letter, Mailbox
 from .outcomes import report_user_error
@@ -104,7 +105,7 @@ class Cell:
     def _construct(self) -> None:
         assert self._recipe is not None
         interface, args, kwargs = self.node.decode(*self._recipe)
-        self.methods = interface.methods
+        self.methods = interface.methods | ERRANDS
         self.actor = interface.cls(*args, **kwargs)
 
     async def _run_hook(self, hook: Any, *args: object) -> object:

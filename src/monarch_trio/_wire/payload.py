@@ -30,6 +30,17 @@ _ALIGNMENT = 64  # what torch's allocator gives, and vectorised kernels like
 _SHORT_TEXT = 4096
 
 
+class Resident(TypeError):
+    """A call holds a value that is in the receivers' procs already, such as a distributed tensor.
+
+    Its ``_escort_(target, label, args, kwargs)`` returns what to send in place of the arguments.
+    """
+
+    def __init__(self, label: str, value: Any) -> None:
+        super().__init__(f"{label}() cannot take a {type(value).__name__}: pass it to an endpoint")
+        self.value = value
+
+
 class Codec(Generic[B]):
     """Checks and encodes values. It keeps no state, so any thread may use it at any time.
 
@@ -61,6 +72,8 @@ class Codec(Generic[B]):
         try:
             pickler.dump((args, kwargs), tables)
         except (Unpicklable, RecursionError) as failure:
+            if isinstance(failure, Unpicklable) and hasattr(type(failure.culprit), "_escort_"):
+                raise Resident(signature.label, failure.culprit) from None
             for form, name, value in signature.bind(args, kwargs):
                 _dump(MessagePickler(), value, form, name)  # raises if this one is to blame
             whole = Form(Any, f"{signature.label}()")

@@ -19,6 +19,8 @@ Members: TypeAlias = tuple[int, ...]
 
 Transfer: TypeAlias = Callable[[], Tensor]
 
+_HALT = 1 << 32  # a vote that outranks every rank's number
+
 _OPERATIONS = {
     "sum": dist.ReduceOp.SUM,
     "avg": dist.ReduceOp.SUM,
@@ -32,10 +34,16 @@ class BrokenCollective(RuntimeError):
     """The ranks of a group are out of step, so none can go on."""
 
 
+class Halted(Exception):
+    """A member of the group has been told to skip what is queued."""
+
+
 @contextlib.contextmanager
 def beyond_repair() -> Iterator[None]:
     try:
         yield
+    except Halted:
+        raise
     except Exception as error:
         raise BrokenCollective(f"a collective failed half way: {error}") from error
 
@@ -52,20 +60,28 @@ def plain(tensor: Tensor) -> Tensor:
 class Group:
     """Some ranks, as one of them sees them."""
 
-    def __init__(self, members: Members, group: dist.ProcessGroup) -> None:
+    def __init__(
+        self, members: Members, group: dist.ProcessGroup, halted: set[dist.ProcessGroup]
+    ) -> None:
         self._members = members
         self._group = group
+        self._halted = halted
         # Torch numbers a group's members by rank, whereas a slice may run backwards.
         ascending = sorted(members)
         self._to_torch = [members.index(rank) for rank in ascending]
         self._from_torch = [ascending.index(rank) for rank in members]
 
-    def first_fault(self, own: Fault | None) -> Fault | None:
-        """Agree on whether every member is ready. All get the same answer."""
-        failed = torch.tensor([-1 if own is None else dist.get_rank()])
-        dist.all_reduce(failed, dist.ReduceOp.MAX, self._group)
-        if (rank := int(failed)) < 0:
+    def first_fault(self, own: Fault | None, is_halted: bool) -> Fault | None:
+        """Agree on whether every member is ready. All get the same answer, or all raise."""
+        if self._group in self._halted:
+            raise Halted
+        vote = torch.tensor([_HALT if is_halted else -1 if own is None else dist.get_rank()])
+        dist.all_reduce(vote, dist.ReduceOp.MAX, self._group)
+        if (rank := int(vote)) < 0:
             return None
+        if rank == _HALT:
+            self._halted.add(self._group)
+            raise Halted
         box = [own]
         dist.broadcast_object_list(box, rank, self._group, CPU)
         return box[0]
@@ -142,6 +158,8 @@ class Groups:
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._groups: dict[Members, dist.ProcessGroup] = {}
+        self._halted: set[dist.ProcessGroup] = set()
+        """The groups whose members have agreed to skip all further collectives."""
 
     def create(self, groups: Sequence[Members]) -> None:
         """Torch wants every rank to make every group, members or not, in the same order."""
@@ -152,8 +170,9 @@ class Groups:
                     self._groups[members] = group
 
     def __getitem__(self, members: Members) -> Group:
-        return Group(members, self._groups[tuple(sorted(members))])
+        return Group(members, self._groups[tuple(sorted(members))], self._halted)
 
     def close(self) -> None:
+        self._halted.clear()
         while self._groups:
             dist.destroy_process_group(self._groups.popitem()[1])

@@ -1,12 +1,11 @@
 """Where the thread that holds a rank's shards meets the other actors of its proc."""
 
 import threading
-from collections.abc import Hashable
+from collections.abc import Container, Hashable
 from concurrent.futures import Future
 from typing import Any, TypeAlias
 
 import trio
-from torch import Tensor
 
 from ._faults import Fault
 
@@ -34,6 +33,8 @@ class Desk:
     def __init__(self, key: str) -> None:
         self.told: set[int] = set()
         """The serial numbers of the faults that have been raised in other actors."""
+        self.is_halted = False
+        """Whether the block has been left early, so that the queued ops are to be skipped."""
         self._key = key
         self._slots: dict[Hashable, dict[Hashable, Future[Any]]] = {}
         self._lock = threading.RLock()
@@ -67,11 +68,10 @@ class Desk:
                 self.discard(owner)
         return value
 
-    def take_shards(self, ticket: Ticket) -> list[Tensor] | Fault:
-        shards: list[Tensor] | Fault = self.take(ticket)
-        if isinstance(shards, Fault):
-            self.told.add(shards.serial)
-        return shards
+    def tell(self, fault: Fault) -> Fault:
+        """Note that another actor is about to raise this."""
+        self.told.add(fault.serial)
+        return fault
 
     def discard(self, owner: Hashable) -> None:
         with self._lock:
@@ -79,13 +79,18 @@ class Desk:
             if self._is_closed and not self._slots:
                 _desks.pop(self._key, None)
 
-    def close(self) -> None:
-        """What has been left stays, since its actor may outlive the mesh. No more will come."""
+    def close(self, survivors: Container[Hashable]) -> None:
+        """No more will come. What has been left for these owners stays until they take it."""
         with self._lock:
             self._is_closed = True
             for owner, slots in list(self._slots.items()):
-                for slot in slots.values():
-                    if not slot.done():
-                        slot.set_exception(_closed())
-                        self.discard(owner)
+                awaited = [slot for slot in slots.values() if not slot.done()]
+                for slot in awaited:
+                    slot.set_exception(_closed())
+                if awaited or owner not in survivors:
+                    self.discard(owner)
             self.discard(None)
+
+
+def halt(key: str) -> None:
+    find_desk(key).is_halted = True

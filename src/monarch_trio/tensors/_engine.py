@@ -11,6 +11,7 @@ import torch
 from .._errors import ActorError
 from .._shape import Region
 from ._collectives import Members
+from ._desk import halt
 from ._faults import Fault, Origin, trace_origin
 from ._outbox import Outbox, view
 
@@ -46,11 +47,18 @@ class Engine:
         await self.outbox.drain()
         return view(self._workers, region)
 
+    async def halt(self) -> None:
+        """Have the ranks skip what is queued, and wait until none is left in a collective."""
+        self.outbox.close()
+        await self.procs._invoke("halting a device mesh", halt, self.key)
+        await self._workers.device_type.call()
+
     def tell(self, serials: Iterable[int]) -> None:
         """Note that the user has heard of these faults, on whichever ranks they happened."""
         self.outbox.put_later((self._everyone, "mark_told", list(serials)))
 
     def unwrap(self, reply: T | Fault) -> T:
+        self.outbox.check_open()  # a halted rank answers nothing
         if isinstance(reply, Fault):
             self.tell([reply.serial])
             raise reply.as_error()

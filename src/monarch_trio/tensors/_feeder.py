@@ -158,10 +158,12 @@ class Feeder(Actor):
             return None
         ticket = (self._key, ("out", self._taken))
         await self._desk.wait(ticket)
-        snapshot, shards = self._letters.popleft(), self._desk.take_shards(ticket)
+        snapshot, shards = self._letters.popleft(), self._desk.take(ticket)
         self._taken += 1
         self._changed.unpark_all()
-        return shards if isinstance(shards, Fault) else (snapshot, [each.cpu() for each in shards])
+        if isinstance(shards, Fault):
+            return self._desk.tell(shards)
+        return snapshot, [shard.cpu() for shard in shards]
 
     @endpoint(concurrent=True)
     async def wait_for_room(self) -> Any:

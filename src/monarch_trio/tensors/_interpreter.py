@@ -18,6 +18,7 @@ from ._collectives import (
     BrokenCollective,
     Group,
     Groups,
+    Halted,
     Members,
     Reduction,
     Transfer,
@@ -35,6 +36,9 @@ from ._shards import Shards
 
 Ids = Sequence[int]
 
+# A halted rank still turns up for these, since others may be waiting in them.
+_SHARED = frozenset({"create_groups", "reduce", "reduce_in_place", "move"})
+
 
 def _producing(make: Callable[..., Sequence[Tensor]]) -> Callable[..., None]:
     """Store what `make` returns under `ids`, or else poison those and the shards it would write."""
@@ -48,6 +52,8 @@ def _producing(make: Callable[..., Sequence[Tensor]]) -> Callable[..., None]:
             self.shards.store(ids, make(self, *operands))
         except BrokenCollective:
             raise
+        except Halted:
+            self.desk.is_halted = True
         except Exception as error:
             self.shards.poison(self._blame(error), ids, written)
 
@@ -65,8 +71,9 @@ class Interpreter:
         self._origin: Origin
 
     def run(self, batch: bytes) -> None:
+        rank, desk = self._rank, self.desk
         for ranks, verb, *operands in pickle.loads(batch):
-            if self._rank in ranks:
+            if rank in ranks and (not desk.is_halted or verb in _SHARED):
                 getattr(self, verb)(*operands)
 
     def _blame(self, error: Exception) -> Fault:
@@ -164,13 +171,14 @@ class Interpreter:
 
     def _together(self, group: Group, prepare: Callable[[], Transfer]) -> Tensor:
         """Run a collective if every member can, and otherwise poison it for all."""
-        own = None
+        own, is_halted = None, self.desk.is_halted
         try:
-            transfer = prepare()
+            if not is_halted:
+                transfer = prepare()
         except Exception as error:
             own = self._blame(error)
         with beyond_repair():
-            fault = group.first_fault(own)
+            fault = group.first_fault(own, is_halted)
             if fault is None:
                 return transfer()
         raise Poisoned(fault)

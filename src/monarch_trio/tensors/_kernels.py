@@ -1,6 +1,7 @@
 """One torch op, as a rank runs it."""
 
 import functools
+import importlib
 import operator
 import pickle
 from collections.abc import Callable, Sequence
@@ -26,6 +27,9 @@ def leaves(value: Any) -> list[Any]:
 @attrs.frozen(slots=False)
 class Kernel:
     name: str
+    module: str | None
+    """The module that registers the op, if torch does not."""
+
     outputs: dict[int, Layout]
     """The new tensors, by their positions among the result's leaves."""
 
@@ -34,7 +38,15 @@ class Kernel:
 
     @functools.cached_property
     def _op(self) -> Callable[..., Any]:
-        op: Callable[..., Any] = operator.attrgetter(self.name)(torch.ops)._op
+        if self.module is not None:
+            importlib.import_module(self.module)
+        try:
+            op: Callable[..., Any] = operator.attrgetter(self.name)(torch.ops)._op
+        except AttributeError:
+            raise LookupError(
+                f"the op {self.name} is not registered on this rank: define it in a module,"
+                " and name that in spawn_procs(preload=[...])"
+            ) from None
         return op
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -12,7 +12,7 @@ import torch
 import trio
 from torch import Tensor
 
-from .. import ProcMesh, spmd
+from .. import MeshFailure, ProcMesh, spmd
 from .._errors import logger
 from .._nurseries import open_hidden_nursery
 from .._shape import MeshAlgebra, Region
@@ -21,17 +21,13 @@ from ._active import activate
 from ._dispatch import dispatch, upload
 from ._engine import Engine
 from ._layout import CPU, Layout
-from ._movement import like
 from ._outbox import view
-from ._parcels import join, split
+from ._parcels import Dress, join, split
 from ._routes import Dims, labels_of
 from ._tensor import DistributedTensor, issue
 from ._worker import Worker
 
 T = TypeVar("T")
-
-_LAST_WORDS = 1.0
-"""How long a block that has raised waits for the ranks to report other errors."""
 
 
 @final
@@ -78,7 +74,8 @@ class DeviceMesh(MeshAlgebra):
         if any(isinstance(tensor, DistributedTensor) for tensor in tensors):
             raise TypeError("replicate() got a tensor that is distributed already: use to_mesh()")
         with no_mesh.activate():
-            replica: T = join(snapshot, list(map(like, tensors, upload(tensors, self))))
+            copies = map(Dress.put_on, map(Dress.of, tensors), upload(tensors, self))
+            replica: T = join(snapshot, list(copies))
         return replica
 
     async def synchronize(self) -> None:
@@ -140,13 +137,26 @@ async def open_device_mesh(
         nursery.start_soon(engine.outbox.pump)
         try:
             yield mesh
-        except Exception:
-            with trio.move_on_after(_LAST_WORDS):
-                for error in await engine.untold_errors(mesh.region):
-                    logger.error("%s", error)
-            raise
-        else:
             await mesh.synchronize()
+        except BaseException as error:
+            await _leave_early(mesh, error)
+            raise
         finally:
             engine.outbox.close()
             nursery.cancel_scope.cancel()
+
+
+async def _leave_early(mesh: DeviceMesh, error: BaseException) -> None:
+    engine = mesh._engine
+    grace = engine.procs._node.settings.grace
+    # A dead rank is for the block of its mesh to report.
+    with contextlib.suppress(MeshFailure, trio.ClosedResourceError):
+        try:
+            if isinstance(error, Exception):
+                with trio.move_on_after(grace):
+                    for untold in await engine.untold_errors(mesh.region):
+                        logger.error("%s", untold)
+        finally:
+            # Merely abandoned, the ranks would stop at different ops, and some in a collective.
+            with trio.move_on_after(grace, shield=True):
+                await engine.halt()

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import _numbers
 from ._collectives import Members, Reduction
-from ._parcels import join, split
+from ._parcels import Dress, join, split
 from ._routes import Dims, labels_of, reduced_layout, reduction_groups, routes
 from ._tensor import DistributedTensor, Handle, common_mesh, issue, refuse_gradients, wrap
 
@@ -85,11 +85,10 @@ class TensorSlice:
         return wrap(Handle(mesh, target, layout))
 
 
-def like(model: Tensor, tensor: Tensor) -> Tensor:
-    """Keep a parameter a parameter when its values have been copied into `tensor`."""
-    if isinstance(model, torch.nn.Parameter):
-        return torch.nn.Parameter(tensor, model.requires_grad)
-    return tensor
+def _as_fetched(tensor: Tensor, shard: Tensor) -> Tensor:
+    """A parameter stays one. Anything else, such as a loss, is ready for printing or NumPy."""
+    dress = Dress.of(tensor)
+    return dress.put_on(shard) if dress.is_parameter else shard
 
 
 async def fetch_shard(value: T, /, **coordinates: SupportsIndex) -> T:
@@ -113,5 +112,5 @@ async def fetch_shard(value: T, /, **coordinates: SupportsIndex) -> T:
         shards = mesh._engine.unwrap(await worker.fetch.call_one([each.id for each in handles]))
     else:
         await trio.lowlevel.checkpoint()
-    fetched: T = join(snapshot, list(map(like, tensors, shards)))
+    fetched: T = join(snapshot, list(map(_as_fetched, tensors, shards)))
     return fetched

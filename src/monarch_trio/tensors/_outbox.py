@@ -5,7 +5,7 @@ import pickle
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import trio
 
@@ -113,16 +113,18 @@ class Outbox:
             goal = self._sent + len(self._backlog)
             async with self._sending:
                 while self._sent < goal:
+                    self.check_open()
                     workers, batch = self._backlog[0]
                     await workers.run.cast(batch)
                     self._pop()
 
-    async def pump(self) -> NoReturn:
-        """Send what is left over whenever the issuing task lets go of the loop."""
-        while True:
-            await self._due.wait()
-            self._due, self._is_due = trio.Event(), False
-            await self.drain()
+    async def pump(self) -> None:
+        """Send what is left over whenever the issuing task lets go of the loop, until closed."""
+        with contextlib.suppress(trio.ClosedResourceError):
+            while True:
+                await self._due.wait()
+                self._due, self._is_due = trio.Event(), False
+                await self.drain()
 
     def close(self) -> None:
         self._is_closed = True

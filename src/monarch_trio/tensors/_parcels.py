@@ -3,9 +3,10 @@
 import contextvars
 import pickle
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor
+from torch.nn import Parameter
 
 from .._wire.blame import explain
 from .._wire.definitions import MessagePickler
@@ -28,6 +29,22 @@ class _Splitter(MessagePickler):
             return super().reducer_override(value)
         self.taken.append(value)
         return _filling, (len(self.taken) - 1,)
+
+
+class Dress(NamedTuple):
+    """What a tensor has beyond its values, and a copy of those values may need too."""
+
+    is_parameter: bool
+    requires_grad: bool
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(isinstance(tensor, Parameter), tensor.requires_grad)
+
+    def put_on(self, tensor: Tensor) -> Tensor:
+        if self.is_parameter:
+            return Parameter(tensor, self.requires_grad)
+        return tensor.requires_grad_() if self.requires_grad else tensor
 
 
 def _filling(index: int) -> object:

@@ -12,6 +12,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch._library import custom_ops
 from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.utils import _pytree as pytree
@@ -26,6 +27,7 @@ NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutpu
 _ANY_SIZE = 1 << 56
 _NUMBER_TYPES = frozenset({"Tensor", "number", "Optional[number]", "List[number]"})
 _SIZED_BY_NUMBERS = ("aten::arange", "aten::range")
+_STAND_INS = {"aten._efficientzerotensor.default": "aten.zeros.default"}  # it has no memory
 
 
 @attrs.frozen
@@ -122,7 +124,8 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
     rebinds = torch.Tag.inplace_view in op.tags
     template = _template(result, indices)
     outputs = {at: leaf for at, leaf in enumerate(leaves(template)) if type(leaf) is Layout}
-    kernel = Kernel(traits.name, outputs, op.is_view, torch.get_default_dtype())
+    name = _STAND_INS.get(traits.name, traits.name)
+    kernel = Kernel(name, _home(op), outputs, op.is_view, torch.get_default_dtype())
     involved = [*layouts, *outputs.values(), *after.values()]
     return Plan(
         kernel=pickle.dumps(kernel),
@@ -137,6 +140,13 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
             and all(not layout.shape and layout.device == CPU for layout in involved)
         ),
     )
+
+
+def _home(op: OpOverload) -> str | None:
+    """The module in which ``torch.library.custom_op`` defined an op, if a rank can import it."""
+    definition = custom_ops.OPDEFS.get(op._schema.name)
+    module: str | None = definition and definition._init_fn.__module__
+    return None if module == "__main__" else module
 
 
 def _template(result: Any, indices: dict[int, int]) -> Any:

@@ -29,7 +29,8 @@ _ARITHMETIC = (
 def needs_data(what: str) -> RuntimeError:
     return RuntimeError(
         f"{what} needs the values of a distributed tensor, which are on the ranks:"
-        " get them with `await fetch_shard(tensor)`, or use them there in a @remote function"
+        " get them with `await fetch_shard(tensor)`, or use them there in a @remote function;"
+        " local work, such as a DataLoader, goes inside `with no_mesh.activate():`"
     )
 
 
@@ -129,6 +130,12 @@ class DistributedTensor(Tensor):
 
     def __reduce_ex__(self, protocol: object) -> Any:
         _refuse("pickling")
+
+    def _escort_(self, *call: Any) -> object:
+        """The hook by which the arguments of an endpoint may hold distributed tensors."""
+        from ._actors import escort
+
+        return escort(*call)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)

@@ -1,8 +1,9 @@
 """The actor that holds the shards of one rank. All its endpoints are `def`, so it has a thread."""
 
+from collections.abc import Callable
 from typing import Any
 
-from .. import Actor, current_rank, endpoint, spmd
+from .. import Actor, context, current_rank, endpoint, spmd
 from ._desk import Desk
 from ._faults import Poisoned
 from ._interpreter import Interpreter
@@ -23,16 +24,17 @@ class Worker(Actor):
     @endpoint
     def fetch(self, ids: Any) -> Any:
         """Return the shards, or the fault of one."""
-        try:
-            return [self._interpreter.shards[shard_id].cpu() for shard_id in ids]
-        except Poisoned as poisoned:
-            return poisoned.fault
+        shards = self._interpreter.shards
+        return self._answer(lambda: [shards[shard_id].cpu() for shard_id in ids])
 
     @endpoint
     def evaluate(self, origin: Any, snapshot: bytes, ids: Any) -> Any:
         """Return what a remote function returns, or the fault of an argument."""
+        return self._answer(lambda: self._interpreter.apply(origin, snapshot, ids))
+
+    def _answer(self, compute: Callable[[], object]) -> object:
         try:
-            return self._interpreter.apply(origin, snapshot, ids)
+            return None if self._interpreter.desk.is_halted else compute()
         except Poisoned as poisoned:
             return poisoned.fault
 
@@ -42,6 +44,6 @@ class Worker(Actor):
         return list(self._interpreter.untold.values()), self._interpreter.desk.told.copy()
 
     def __cleanup__(self, exc: BaseException | None) -> None:
-        self._interpreter.desk.close()
+        self._interpreter.desk.close(context()._sender.node.mailboxes.by_mesh)
         self._interpreter.groups.close()
         del self._interpreter
