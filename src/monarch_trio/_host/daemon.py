@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+import attrs
 import msgspec
 import trio
 
@@ -14,6 +15,7 @@ from .._network.errors import Refused
 from .._settings import Settings
 from .._transport.link import BlobStore, Link
 from .._wire import messages as wire
+from .duty import Duty
 from .host import Host
 from .router import Terminal
 from .seam import Launcher
@@ -39,6 +41,9 @@ class Daemon:
         self.launcher = launcher
         self.random_id = random_id
         self.hosts: dict[tuple[str, str], Host] = {}
+        self.duty = Duty()
+        self.scratch: str | None = None
+        """The name for a folder that does not outlive this daemon."""
         self._blobs = blobs
         self._make_network = make_network
         self._nursery = nursery
@@ -46,6 +51,7 @@ class Daemon:
         self._labels: dict[str, str] = {}
         self._advertised: Address | None = None
         self._stopping = trio.Event()
+        self._visited = trio.Event()
         nursery.start_soon(blobs.run)
 
     def stop(self, *, graceful: bool = False) -> None:
@@ -58,6 +64,14 @@ class Daemon:
         await self._stopping.wait()
         for host in list(self.hosts.values()):
             await host.ended.wait()
+        await self.duty.wind_up()
+
+    async def stop_after_one_controller(self, *, due_within: float) -> None:
+        with trio.move_on_after(due_within):
+            await self._visited.wait()
+        for host in list(self.hosts.values()):
+            await host.ended.wait()
+        self.stop()
 
     def controllers(self) -> set[str]:
         return {host.home for host in self.hosts.values() if not host.is_ending}
@@ -65,6 +79,8 @@ class Daemon:
     def _open_host(self, hello: wire.Hello, info: wire.HostInfo) -> Host:
         host = self.hosts[hello.home, hello.target] = Host(self, hello, info)
         self._nursery.start_soon(self._run_host, host)
+        self.duty.on_controllers_changed()
+        self._visited.set()
         return host
 
     async def _run_host(self, host: Host) -> None:
@@ -72,6 +88,7 @@ class Daemon:
             await host.run()
         finally:
             del self.hosts[host.home, host.id]
+            self.duty.on_controllers_changed()
 
     # For the controller that started this daemon
 
@@ -119,6 +136,8 @@ class Daemon:
         self._advertised, self._labels = advertise, dict(labels)
         listen = self._station_with(key).listen
         bound: Address = await self._nursery.start(listen, address, self._admit)
+        if advertise is not None and not advertise.port:
+            self._advertised = attrs.evolve(advertise, port=bound.port)
         return bound
 
     async def dial(
@@ -138,11 +157,15 @@ class Daemon:
         hello = wire.unpack(greeting)
         if self._stopping.is_set():
             raise Refused("the daemon is shutting down")
+        if isinstance(hello, wire.Consult):
+            self.duty.admit_worker(hello, trunk)
+            return b""
         if hello.source != hello.home:
             if (host := self.hosts.get((hello.home, hello.target))) is None:
                 raise Refused(f"the daemon there, on {self.name}, is not the one that was meant")
             host.trunks.add(hello.source, hello.source, trunk)
             return b""
+        self.duty.admit_controller()
         address = self._advertised or Address.parse(hello.url)
         info = wire.HostInfo(hello.target, self.name, address.host, str(address), self._labels)
         self._open_host(hello, info).trunks.add(hello.home, "of the controller", trunk)

@@ -17,6 +17,7 @@ from .lanes import Parcel
 from .procs import Procs
 from .router import Router
 from .trunks import Trunks
+from .workspace import HostWorkspace
 
 if TYPE_CHECKING:
     from .._network.trunk import Trunk
@@ -41,6 +42,7 @@ class Host:
         self.router = Router(self)
         self.trunks = Trunks(self)
         self.procs = Procs(self)
+        self.workspace = HostWorkspace(self)
         self._handlers: dict[type, Callable[[str, Any], object]] = {
             wire.SpawnProcs: self.procs.spawn,
             wire.Protect: self.procs.protect,
@@ -54,6 +56,9 @@ class Host:
             wire.Flush: functools.partial(self.start_task, self._on_flush),
             wire.Reply: self._on_reply,
             wire.CountControllers: self._count_controllers,
+            wire.Consult: lambda source, question: daemon.duty.answer(self, source, question),
+            wire.OpenWorkspace: self.workspace.open,
+            wire.UseWorkspace: self.workspace.use,
             wire.Release: functools.partial(self.start_task, self._release),
         }
 
@@ -79,6 +84,7 @@ class Host:
                 with trio.move_on_after(self.settings.terminate):
                     await self.trunks.wait_until_closed()
                 await self.procs.reap_all("its controller is gone")
+                await self.workspace.remove()
                 self._nursery.cancel_scope.cancel()
         finally:
             self._nursery = None
@@ -89,6 +95,7 @@ class Host:
         if not self._ending.is_set():
             self._graceful = graceful
             self._ending.set()
+            self.daemon.duty.on_controllers_changed()
 
     @property
     def is_ending(self) -> bool:
@@ -145,6 +152,7 @@ class Host:
 
     async def _release(self, source: str, release: wire.Release) -> None:
         await self.procs.reap_all()
+        await self.workspace.remove()
         self.reply(source, release.id)
         self.end()
         if release.shutdown and not self.daemon.controllers():

@@ -9,6 +9,7 @@ import gc
 import os
 import resource
 import secrets
+import shutil
 import signal
 import socket
 from collections.abc import Awaitable, Callable, Iterable
@@ -45,8 +46,10 @@ def run_host(
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # until each has its handlers
     gc.freeze()
     watched = (os.getpid(), *depends_on)
+    temporary = os.path.abspath(os.environ.get("TMPDIR") or "/tmp")
+    scratch = os.path.join(temporary, f"monarch-trio-{secrets.token_hex(8)}")
     if (daemon := os.fork()) == 0:
-        forkserver.run_and_exit(lambda: _daemon_main(start, watched, private_fds))
+        forkserver.run_and_exit(lambda: _daemon_main(start, watched, private_fds, scratch))
     for fd in private_fds:
         os.close(fd)
     for number in _STOP_SIGNALS:
@@ -55,12 +58,20 @@ def run_host(
     os.waitid(os.P_PID, daemon, os.WEXITED | os.WNOWAIT)
     signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     status = collect(daemon)
-    kill_descendants()
+    _leave_nothing(scratch)
     os._exit(status if status >= 0 else 128 - status)
 
 
+def _leave_nothing(scratch: str) -> None:
+    kill_descendants()
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
 def _daemon_main(
-    start: Callable[[Daemon], Awaitable[object]], watched: Iterable[int], private_fds: Iterable[int]
+    start: Callable[[Daemon], Awaitable[object]],
+    watched: Iterable[int],
+    private_fds: Iterable[int],
+    scratch: str,
 ) -> None:
     _linux.become_subreaper()
     with open(os.devnull) as nothing:
@@ -75,9 +86,9 @@ def _daemon_main(
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     try:
-        trio.run(_serve, start, watched, functools.partial(ForkingLauncher, ours, server))
+        trio.run(_serve, start, watched, functools.partial(ForkingLauncher, ours, server), scratch)
     finally:
-        kill_descendants()
+        _leave_nothing(scratch)
 
 
 def _server_main(sock: socket.socket, private_fds: Iterable[int]) -> None:
@@ -98,6 +109,7 @@ async def _serve(
     start: Callable[[Daemon], Awaitable[object]],
     watched: Iterable[int],
     make_launcher: Callable[[trio.Nursery], ForkingLauncher],
+    scratch: str,
 ) -> None:
     async def stop_after(pid: int) -> None:
         await _linux.wait_for_exit(pid)
@@ -113,6 +125,7 @@ async def _serve(
             random_id = functools.partial(secrets.randbits, 62)
             name, launcher = socket.gethostname(), make_launcher(nursery)
             daemon = Daemon(name, launcher, SegmentPool(), _real_network, random_id, nursery)
+            daemon.scratch = scratch
             nursery.start_soon(stop_on_signal)
             for pid in watched:
                 nursery.start_soon(stop_after, pid)

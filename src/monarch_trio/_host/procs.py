@@ -62,7 +62,7 @@ class Procs:
 
     def spawn(self, owner: str, order: wire.SpawnProcs) -> None:
         self._origin = order.origin or self._origin
-        order = msgspec.structs.replace(order, origin=self._origin)
+        order = self._host.workspace.adapt(msgspec.structs.replace(order, origin=self._origin))
         group = self.groups.setdefault(order.placement.id, Group(owner, order))
         for spec in order.procs:
             address = order.placement.address(spec.rank)

@@ -154,9 +154,7 @@ class Trunks:
                 line.name = f"{info.name} ({attach.url})"
                 line.directions = msgspec.structs.replace(where, name=line.name, url=info.url)
                 self.add(host, line.name, trunk)
-                self._host.reply(
-                    source, attach.id, msgspec.structs.replace(info, local=where.direct)
-                )
+                self._host.reply(source, attach.id, info)
                 return
         except DialError as error:
             self._lose_line(host, line, str(error))

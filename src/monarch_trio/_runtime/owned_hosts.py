@@ -7,6 +7,7 @@ import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+import msgspec
 import trio
 
 from .._nurseries import open_hidden_nursery
@@ -102,7 +103,8 @@ class AttachedHosts(Owned):
         old = self.hosts[rank].id
         del self.ranks[old], self.dead[old]
         self.ranks[host] = rank
-        self.hosts = (*self.hosts[:rank], pickle.loads(answer.payload), *self.hosts[rank + 1 :])
+        info = msgspec.structs.replace(pickle.loads(answer.payload), local=ticket is not source)
+        self.hosts = (*self.hosts[:rank], info, *self.hosts[rank + 1 :])
         node.switchboard.peer(host)  # so that we hear of its loss
 
     async def _launch_daemon(self, rank: int, key: Key) -> Ticket:
@@ -129,14 +131,15 @@ class AttachedHosts(Owned):
             raise ConnectionError("a local host daemon exited as it started; see its stderr")
         return Ticket(urls[0], key.to_bytes(), direct=True)
 
-    async def count_controllers(self) -> dict[str, int]:
+    async def shared_hosts(self) -> list[wire.HostInfo]:
+        """Those to which another controller is attached too."""
         request = self.node.ask(self.living(), wire.CountControllers)
         await request.wait_for_all()
-        return {
-            self.hosts[self.ranks[host]].name: pickle.loads(answer.payload)
+        return [
+            self.hosts[self.ranks[host]]
             for host, answer, _ in request.answers
-            if isinstance(answer, wire.Reply)
-        }
+            if isinstance(answer, wire.Reply) and pickle.loads(answer.payload) > 1
+        ]
 
     async def _stop(self) -> None:
         await self._abandon()

@@ -231,6 +231,15 @@ class HostInfo(Record, frozen=True):
     url: str = ""  # at which other daemons reach it
     labels: dict[str, str] = {}
     local: bool = True  # started by the controller, whose environment its procs therefore get
+    pinned: bool = False  # at ``url`` the daemon ends TLS itself, whatever the controller dialled
+
+
+class Origin(Record, frozen=True):
+    """What procs inherit from the controller."""
+
+    cwd: str
+    path: tuple[str, ...]
+    environ: dict[bytes, bytes] | None  # None on other machines, which keep their own
 
 
 class Welcome(Message):
@@ -246,6 +255,7 @@ class Welcome(Message):
     logs: Logs
     restartable: bool
     restarted: bool
+    origin: Origin
 
 
 class StopProc(Message):
@@ -261,14 +271,6 @@ class Output(Message):
 
 
 # To a daemon.
-
-
-class Origin(Record, frozen=True):
-    """What procs inherit from the controller."""
-
-    cwd: str
-    path: tuple[str, ...]
-    environ: dict[bytes, bytes] | None  # None on other machines, which keep their own
 
 
 class Command(Record, frozen=True):
@@ -299,7 +301,7 @@ class SpawnProcs(Message):
     procs: list[ProcSpec]
     preload: tuple[str, ...]
     optional_preload: tuple[str, ...]
-    origin: Origin | None  # None repeats the last one
+    origin: Origin
     python: str | None
     restartable: bool
     logs: Logs
@@ -375,6 +377,33 @@ class Attach(Message):
 
 class CountControllers(Message):
     id: int
+
+
+class Consult(Message):
+    """For a daemon's duty in a pool, which defines the payload. It is also a worker's greeting."""
+
+    id: int
+    payload: bytes
+
+
+class Conda(Record, frozen=True):
+    prefix: str
+    python: str | None  # None if procs keep the daemon's Python
+
+
+class OpenWorkspace(Message):
+    """Answer with the folder of this controller's workspace, or with an `OSError`."""
+
+    id: int
+
+
+class UseWorkspace(Message):
+    """Start procs with this import path from now on, and answer with those that are running."""
+
+    id: int
+    path: tuple[str, ...]
+    version: int
+    conda: Conda | None  # None keeps the last one
 
 
 class Release(Message):
