@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from shared_hosts import on_hosts
 from toy_trainers import Config, Kill, Toy, follow, open_toy, outcome
 
-from monarch_trio import MeshFailure, Restart, endpoint
+from monarch_trio import HostMesh, MeshFailure, Restart, endpoint
 
 RANKS = st.integers(0, 2)
 KILLS = st.one_of(
@@ -114,3 +114,12 @@ async def test_two_hosts_recover_from_a_lost_proc_or_host(two_hosts, tmp_path, v
         late, weights = await follow(run)
         assert run.restarts >= 1
     assert (early + late, weights) == expected
+
+
+async def test_the_death_of_the_controllers_own_daemon_is_not_waited_out():
+    with pytest.raises(MeshFailure, match=r"daemon .* has died"):  # noqa: PT012
+        async with HostMesh.local() as hosts, open_toy(hosts, Config(), host_patience=None) as run:
+            daemon = psutil.Process((await run.trainers.pid.call()).values()[0]).parent()
+            assert daemon in psutil.Process().children(recursive=True)
+            daemon.kill()
+            await follow(run, 10**9)

@@ -1,8 +1,9 @@
 """The hosts of a run. One that is lost is sought again, and left out if it stays away."""
 
 import contextlib
+import functools
 import math
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 import trio
 
@@ -11,13 +12,11 @@ from .._errors import logger
 from .._nurseries import open_hidden_nursery
 from .._runtime.blocks import own_in_block
 from .._runtime.ownership import Owned
+from .._runtime.registry import bases_of
 from .._shape import Extent, Region
+from ..pool import PoolDeviceMeshProvider
 
 RETRY_SECONDS = 1.0
-
-
-async def _dealt_with(failure: MeshFailure) -> bool:
-    return True
 
 
 class _Cover(Owned):
@@ -32,7 +31,11 @@ class _Cover(Owned):
     def __init__(self, hosts: HostMesh) -> None:
         node = hosts._node
         super().__init__(node, node.new_id(), "training", hosts.extent, (), hosts._base())
-        self.policy = _dealt_with
+        self.policy = self._deal_with
+
+    async def _deal_with(self, failure: MeshFailure) -> bool:
+        """Every host is reached through the controller's own daemon, which cannot be replaced."""
+        return not any(self.node.identity.home in base.dead for base in bases_of(self))
 
     async def _start(self) -> None:
         pass
@@ -97,7 +100,20 @@ class Fleet:
 
 
 @contextlib.asynccontextmanager
-async def open_fleet(hosts: HostMesh, patience: float | None) -> AsyncIterator[Fleet]:
+async def open_host_source(
+    hosts: HostMesh | PoolDeviceMeshProvider, patience: float | None
+) -> AsyncIterator[Callable[[], contextlib.AbstractAsyncContextManager[HostMesh]]]:
+    """Give a function that opens the hosts of one attempt."""
+    if isinstance(hosts, PoolDeviceMeshProvider):
+        async with hosts.system._join_controller():  # once, and not for each attempt
+            yield functools.partial(hosts.new_hosts, patience)
+        return
+
+    @contextlib.asynccontextmanager
+    async def open_hosts() -> AsyncIterator[HostMesh]:
+        yield await fleet.muster()
+
     cover = _Cover(hosts)
     async with own_in_block(cover):
-        yield Fleet(hosts, math.inf if patience is None else patience, cover)
+        fleet = Fleet(hosts, math.inf if patience is None else patience, cover)
+        yield open_hosts

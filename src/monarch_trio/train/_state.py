@@ -109,7 +109,7 @@ class State:
             optimizer.register_step_post_hook(self._note_update)
 
     def close(self) -> None:
-        """Break the cycle through the hooks. A DataLoader freed in one waits 5 s for each worker."""
+        """Break the cycle through the hooks. A DataLoader freed in one waits 5 s per worker."""
         self._first_parts.clear()
 
     def _first(self, kind: type) -> list[Any]:
