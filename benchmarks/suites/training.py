@@ -24,7 +24,13 @@ def command(program: str, job: Job) -> list[str]:
     launch = [f"--nproc-per-node={job.ranks}", "--max-restarts=1", "-m", f"{PROGRAMS}.by_torchrun"]
     match program:
         case "torchrun":
-            return ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", *launch]
+            return [
+                "-m",
+                "torch.distributed.run",
+                "--standalone",
+                "--local-addr=127.0.0.1",
+                *launch,
+            ]
         case "run":
             return ["-m", "monarch_trio", "run", *launch]
     return ["-m", f"{PROGRAMS}.by_{program}"]
@@ -54,9 +60,10 @@ def rate(meter: Meter, row: str, peer: str, width: int, steps: int, yield_every:
             meter.record(row, (steps - warm) / (job.times(steps)[0] - job.times(warm)[0]))
 
 
-def first_step(meter: Meter, row: str, programs: tuple[str, str]) -> None:
+def first_step(meter: Meter, row: str, programs: tuple[str, str], lean: bool = False) -> None:
     if meter.wants(row):
         settings = {"width": ONE_MILLISECOND, "steps": 1, "yield_every": 1}
+        settings["torch_in_controller"] = not lean
         with finished(programs, ranks=4, noted_steps=(1,), **settings) as job:
             meter.record(row, job.times(1)[0] - job.times("command")[0])
 
@@ -84,11 +91,15 @@ async def training_rate(side: Side, meter: Meter) -> None:
 @workload(
     Row("train_start", "command to first step, 4 ranks", Unit.SECONDS, by=2),
     Row("train_start_torchrun", "the same, against torchrun", Unit.SECONDS, by=2),
-    Row("train_start_script", "the same by monarch-trio run, against torchrun", Unit.SECONDS, by=2),
+    Row("train_start_lean", "first step, no torch in the controller", Unit.SECONDS, by=2),
+    Row("train_start_lean_torchrun", "the same, against torchrun", Unit.SECONDS, by=2),
+    Row("train_start_script", "first step by our `run`, against torchrun", Unit.SECONDS, by=2),
 )
 async def training_start(side: Side, meter: Meter) -> None:
     first_step(meter, "train_start", (OURS, "monarch"))
     first_step(meter, "train_start_torchrun", (OURS, "torchrun"))
+    first_step(meter, "train_start_lean", (OURS, "monarch"), lean=True)
+    first_step(meter, "train_start_lean_torchrun", (OURS, "torchrun"), lean=True)
     first_step(meter, "train_start_script", ("run", "torchrun"))
 
 

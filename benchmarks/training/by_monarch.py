@@ -7,12 +7,13 @@ from monarch.actor import Actor, endpoint, this_host
 from monarch.spmd import setup_torch_elastic_env
 
 from .job import Job
-from .replica import SelfSavingReplica
 
 
 class ReplicaActor(Actor):
     @endpoint
     def build(self, job: Job) -> int:
+        from .replica import SelfSavingReplica
+
         self.replica = SelfSavingReplica(job)
         return self.replica.resumed_from
 
@@ -43,4 +44,4 @@ def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    main(Job.from_environment())
+    main(Job.for_controller())

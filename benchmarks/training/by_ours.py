@@ -6,11 +6,17 @@ from monarch_trio import HostMesh
 from monarch_trio.train import Checkpoints, Trainer, open_training
 
 from .job import Job
-from .replica import Replica
 
 
-class ReplicaTrainer(Replica, Trainer):
-    pass
+class ReplicaTrainer(Trainer):
+    def __init__(self, job: Job) -> None:
+        from .replica import Replica
+
+        self.replica = Replica(job)
+        self.saved = self.replica.model, self.replica.optimizer
+
+    def step(self, number: int) -> dict[str, float]:
+        return self.replica.step(number)
 
 
 async def main(job: Job) -> None:
@@ -26,4 +32,4 @@ async def main(job: Job) -> None:
 
 
 if __name__ == "__main__":
-    trio.run(main, Job.from_environment())
+    trio.run(main, Job.for_controller())

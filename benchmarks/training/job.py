@@ -1,5 +1,6 @@
 """What the three programs are told, and the events that their ranks write down."""
 
+import importlib
 import os
 import time
 from pathlib import Path
@@ -21,10 +22,19 @@ class Job:
     """The steps whose end rank 0 notes."""
     checkpoint_at: int = 0
     kill_at: int = 0
+    torch_in_controller: bool = True
+    """Whether the controller imports torch first, as most scripts do at their top."""
 
     @classmethod
     def from_environment(cls) -> "Job":
         return msgspec.json.decode(os.environ[JOB_VARIABLE], type=cls)
+
+    @classmethod
+    def for_controller(cls) -> "Job":
+        job = cls.from_environment()
+        if job.torch_in_controller:
+            importlib.import_module("torch")
+        return job
 
     def as_environment(self) -> dict[str, str]:
         return {JOB_VARIABLE: msgspec.json.encode(self).decode()}
