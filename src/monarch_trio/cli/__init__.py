@@ -3,10 +3,11 @@
 import click
 
 from .host import host, keygen
+from .pool import system, worker, worker_server
 from .run import run
 
 
-@click.group(commands=[host, keygen, run])
+@click.group(commands=[host, keygen, run, system, worker, worker_server])
 @click.version_option(package_name="monarch-trio")
 def main() -> None:
     """Actor meshes for Trio."""

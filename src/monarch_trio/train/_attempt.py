@@ -11,12 +11,13 @@ import trio
 
 from .. import ActorError, HostMesh, ProcMesh
 from .._errors import logger
+from ..pool import PoolDeviceMeshProvider
 from ..spmd import open_process_group
 from ..spmd._group import DeviceType
 from ..spmd._rendezvous import PRELOAD
 from ._actors import Harness, Monitor, Report
 from ._errors import CheckpointError, StepTimeout
-from ._fleet import open_fleet
+from ._fleet import open_host_source
 from ._folder import Checkpoints
 from ._messages import Call, Order, Summary
 from ._metrics import Ledger
@@ -34,7 +35,7 @@ _CLEANUP_SECONDS = 1.0
 class Plan:
     """What every attempt of a run has in common."""
 
-    hosts: HostMesh
+    hosts: HostMesh | PoolDeviceMeshProvider
     host_patience: float | None
     per_host: Mapping[str, int] | None
     proc_options: Mapping[str, Any]
@@ -56,11 +57,10 @@ async def open_proc_source(plan: Plan) -> AsyncIterator[ProcSource]:
 
     @contextlib.asynccontextmanager
     async def open_procs() -> AsyncIterator[ProcMesh]:
-        hosts = await fleet.muster()
-        async with hosts.spawn_procs(plan.per_host, **options) as procs:
+        async with open_hosts() as hosts, hosts.spawn_procs(plan.per_host, **options) as procs:
             yield procs
 
-    async with open_fleet(plan.hosts, plan.host_patience) as fleet:
+    async with open_host_source(plan.hosts, plan.host_patience) as open_hosts:
         yield open_procs
 
 

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, TypeVarTuple
 from .. import HostMesh, Restart
 from .._nurseries import open_hidden_nursery
 from .._runtime.interface import Interface, is_async
+from ..pool import PoolDeviceMeshProvider
 from ..spmd._group import DeviceType
 from ._actors import Harness
 from ._attempt import Plan
@@ -55,7 +56,7 @@ def _path(path: str | os.PathLike[str] | None) -> Path | None:
 
 @contextlib.asynccontextmanager
 async def open_training(
-    hosts: HostMesh,
+    hosts: HostMesh | PoolDeviceMeshProvider,
     trainer: Callable[[*Arguments], TrainerT],
     /,
     *arguments: *Arguments,
@@ -78,11 +79,13 @@ async def open_training(
     SIGTERM or cancellation, that takes at most ``checkpoints.deadline`` seconds.
 
     Args:
+        hosts: Or a provider, from which each start and restart leases a world.
         per_host: The procs on each host, as for ``spawn_procs``.
         checkpoints: Without them, a recovery starts again from the first step.
         restart: How many lost procs, lost hosts and missed deadlines the run survives.
         step_deadline: The seconds that one step may take on any rank.
-        host_patience: The seconds to wait for a lost host before going on without it.
+        host_patience: The seconds to wait for a lost host before going on without it, or for a
+            provider's next world before raising `TimeoutError`.
         seed: Decides each rank's random numbers. By default it is drawn at random.
         reduce: For a metric that is not to be averaged over the ranks, a function such as `sum`.
         progress: Whether to show progress on standard error.
@@ -91,8 +94,12 @@ async def open_training(
         device_type: As for ``open_process_group``.
         proc_options: Further arguments for ``spawn_procs``, such as ``preload``.
     """
-    if not isinstance(hosts, HostMesh):
-        raise TypeError(f"expected a HostMesh, got {hosts!r}")
+    if not isinstance(hosts, HostMesh | PoolDeviceMeshProvider):
+        raise TypeError(f"expected a HostMesh or a PoolDeviceMeshProvider, got {hosts!r}")
+    if isinstance(hosts, PoolDeviceMeshProvider):
+        if per_host is not None:
+            raise TypeError("a provider has a shape of its own, so leave per_host out")
+        device_type = device_type or hosts.device_type
     if not isinstance(checkpoints, Checkpoints | None):
         raise TypeError(f"expected Checkpoints(folder, every=...), got {checkpoints!r}")
     if not isinstance(restart, Restart):
