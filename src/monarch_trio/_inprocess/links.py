@@ -71,7 +71,7 @@ class MemoryLink:
     def send(self, frame: bytes, attachment: Blob | Link | None = None, /) -> None:
         other = self.other
         if not self.closed:
-            self._world.on_send(self, frame)
+            self._world.on_send(self, frame, attachment)
         if self.closed or other.closed or not self.owner.alive:
             _close(attachment)
             return

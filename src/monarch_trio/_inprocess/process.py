@@ -72,7 +72,7 @@ class TaskProcess:
         self.exit(-number)
 
     def exit(self, status: int) -> None:
-        """End the process and its descendants. The links go first, so that none says goodbye."""
+        """End the process and its procs. The links go first, so that none says goodbye."""
         if not self.alive:
             return
         self.alive, self.status = False, status
@@ -80,7 +80,8 @@ class TaskProcess:
             link.close()
         self.world.on_exit(self)
         for child in list(self.children):
-            child.kill()
+            if child.role == "proc":  # a daemon stops by itself when its link closes
+                child.kill()
         if self.parent is not None:
             del self.parent.children[self]
         self._scope.cancel()

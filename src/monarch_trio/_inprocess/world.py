@@ -95,7 +95,7 @@ class World:
     def frames_to_read(self, arrived: int) -> int:
         return arrived
 
-    def on_send(self, link: MemoryLink, frame: bytes) -> None:
+    def on_send(self, link: MemoryLink, frame: bytes, attachment: object) -> None:
         pass
 
     def on_delivery(self, link: MemoryLink, frame: bytes) -> None:

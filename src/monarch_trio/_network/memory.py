@@ -15,7 +15,7 @@ import trio
 from .address import Address
 from .errors import Broken, NobodyListens
 from .keys import Key
-from .memory_wire import MemoryConnection, Pipe, Route
+from .memory_wire import CallAt, MemoryConnection, Pipe, Route, call_from_a_task
 from .seam import Connection, Listener
 
 _FIRST_FREE_PORT = 49152
@@ -24,9 +24,12 @@ _FIRST_FREE_PORT = 49152
 class MemoryInternet:
     """The machines and what lies between them. Each fragment is delayed by up to ``jitter``."""
 
-    def __init__(self, rng: random.Random, *, jitter: float = 0.001) -> None:
+    def __init__(
+        self, rng: random.Random, *, jitter: float = 0.001, call_at: CallAt = call_from_a_task
+    ) -> None:
         self._rng = rng
         self._jitter = jitter
+        self._call_at = call_at
         self._machines: dict[str, Machine] = {}
         self._routes: dict[tuple[str, str], Route] = {}
         self._partitions: dict[frozenset[str], trio.Event] = {}
@@ -59,15 +62,10 @@ class MemoryInternet:
 
     def hold(self, source: str, target: str) -> None:
         """Keep back all that goes in one direction, losing nothing, until `release`."""
-        route = self._route(source, target)
-        if route.released is None:
-            route.released = trio.Event()
+        self._route(source, target).held = True
 
     def release(self, source: str, target: str) -> None:
-        route = self._route(source, target)
-        if route.released is not None:
-            route.released.set()
-            route.released = None
+        self._route(source, target).release()
 
     def slow(self, a: str, b: str, *, latency: float = 0.0, bandwidth: float = math.inf) -> None:
         """Set the one-way delay, and each connection's bytes a second. The defaults undo it."""
@@ -84,7 +82,7 @@ class MemoryInternet:
 
     def _route(self, source: str, target: str) -> Route:
         if (source, target) not in self._routes:
-            self._routes[source, target] = Route(self._rng, self._jitter)
+            self._routes[source, target] = Route(self._rng, self._jitter, self._call_at)
         return self._routes[source, target]
 
     async def _connect(self, source: "Machine", address: Address) -> Connection:
@@ -94,8 +92,9 @@ class MemoryInternet:
             raise Broken(f"the name {address.host!r} does not resolve")
         there, back = self._route(source.name, address.host), self._route(address.host, source.name)
         await trio.sleep(there.delay() + back.delay())
-        await there.wait_until_released()
-        await back.wait_until_released()
+        for route in (there, back):
+            while route.held:
+                await route.wait_for_release(trio.lowlevel.ParkingLot())
         while (pair := frozenset((source.name, address.host))) in self._partitions:
             await self._partitions[pair].wait()
         target = self._machines[address.host]

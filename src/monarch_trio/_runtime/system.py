@@ -18,7 +18,7 @@ from .. import _linux
 from .._transport.shared_memory import SegmentPool
 from .._transport.unix import UnixLink, link_pair
 from .._wire.messages import Origin
-from .platform import BOARD_SLOTS, Board
+from .platform import BOARD_SLOTS, Board, ControllerPlatform
 
 HOST_ARGUMENTS = ("-P", "-m", "monarch_trio._host")
 """What makes a Python interpreter a daemon or a fork server."""
@@ -117,3 +117,9 @@ class ControllerSystem(System):
         with contextlib.suppress(OSError, ValueError):
             file.write(text.encode(encoding, "backslashreplace").decode(encoding))
             file.flush()
+
+
+controller_platform = trio.lowlevel.RunVar[Callable[[], ControllerPlatform]](
+    "controller_platform", ControllerSystem
+)
+"""Makes the platform of each new controller. A simulation sets its own."""
