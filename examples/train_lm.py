@@ -140,7 +140,7 @@ async def main(text: str, folder: str, arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parser = text_parser(__doc__, steps=800, shortest=SHORTEST_TEXT)
+    parser = text_parser(__doc__, steps=500, shortest=SHORTEST_TEXT)
     parser.add_argument("--kill-a-rank", action="store_true", help="half-way, to see a recovery")
     arguments = parser.parse_args()
     try:
