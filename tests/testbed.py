@@ -13,6 +13,7 @@ A test is skipped, with the reason, where the user is not root, a program is mis
 refuses. The Debian packages are iproute2, nftables, nginx-light and socat.
 """
 
+import ctypes
 import datetime
 import ipaddress
 import itertools
@@ -22,7 +23,7 @@ import shutil
 import signal
 import subprocess
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from cryptography import x509
@@ -56,7 +57,8 @@ http {{
         ssl_certificate certificate.pem;
         ssl_certificate_key key.pem;
         location / {{
-            proxy_pass http://{upstream};
+            proxy_pass {upstream};
+            proxy_ssl_protocols TLSv1.3;
             proxy_http_version 1.1;
             proxy_set_header Upgrade $http_upgrade;
             proxy_set_header Connection upgrade;
@@ -66,10 +68,14 @@ http {{
 """
 
 
+def require_root():
+    if os.geteuid() != 0:
+        pytest.skip("only root can make test hosts and run their servers")
+
+
 @pytest.fixture
 def lan(tmp_path):
-    if os.geteuid() != 0:
-        pytest.skip("only root can make test hosts")
+    require_root()
     with ExitStack() as cleanup:
         yield Lan(cleanup, tmp_path)
 
@@ -122,7 +128,18 @@ class Host:
 
     def command(self, *argv):
         """Return the command line that runs ``argv`` here, with no process in between."""
-        return [_find("ip"), "netns", "exec", self.namespace, _find(argv[0]), *map(str, argv[1:])]
+        enter = [find_program("ip"), "netns", "exec", self.namespace]
+        return [*enter, find_program(argv[0]), *map(str, argv[1:])]
+
+    @contextmanager
+    def entered(self):
+        """Move the calling thread here. Sockets and processes that it makes meanwhile stay here."""
+        with open("/proc/thread-self/ns/net") as home, open(f"/run/netns/{self.namespace}") as here:
+            _join_namespace(here)
+            try:
+                yield
+            finally:
+                _join_namespace(home)
 
     def run(self, *argv):
         """Run a command that must succeed, and return its output."""
@@ -169,7 +186,11 @@ class Host:
         return process
 
     def start_nginx(self, port, upstream):
-        """End TLS on a port for ws:// at ``upstream`` (host:port). Return the file for ``ca``."""
+        """End TLS on a port, and pass on to ``upstream``. Return the file for ``ca``.
+
+        ``upstream`` is host:port for a daemon on ws://, and https://host:port for one on wss://.
+        """
+        upstream = upstream if "://" in upstream else f"http://{upstream}"
         folder = self._folder / f"nginx-{self.ip}-{port}"
         folder.mkdir()
         _write_certificate(folder, self.ip)
@@ -179,13 +200,13 @@ class Host:
         return folder / "certificate.pem"
 
 
-def _find(program):
+def find_program(program):
     path = shutil.which(program, path=f"{os.environ['PATH']}:/usr/sbin:/sbin")
     return path or pytest.skip(f"{program} is not installed")
 
 
 def _run(program, *args, stdin=None, otherwise=pytest.fail):
-    argv = [_find(program), *args]
+    argv = [find_program(program), *args]
     result = subprocess.run(argv, input=stdin, capture_output=True, text=True)
     if result.returncode != 0:
         otherwise(f"`{' '.join(argv)}` failed: {result.stderr.strip()}")
@@ -197,9 +218,14 @@ def _run_or_skip(*argv, stdin=None):
     return _run(*argv, stdin=stdin, otherwise=pytest.skip)
 
 
+def _join_namespace(file):
+    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), 0) != 0:
+        raise OSError(ctypes.get_errno(), f"cannot join {file.name}")
+
+
 def _write_certificate(folder, ip):
     key = ec.generate_private_key(ec.SECP256R1())
-    name = x509.Name.from_rfc4514_string("CN=test proxy")
+    name = x509.Name.from_rfc4514_string(f"CN={folder.name}")
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
     names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address(ip))])
     builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)

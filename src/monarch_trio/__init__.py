@@ -1,5 +1,6 @@
 """Actor meshes for Trio: one Python program drives processes on many machines."""
 
+from ._config import hosts_from_config
 from ._errors import ActorError, DeadlockError, MeshFailure
 from ._mesh.actor import Actor, endpoint
 from ._mesh.actor_mesh import ActorMesh
@@ -22,6 +23,7 @@ from ._runtime.ports import Port, PortReceiver, open_port
 from ._settings import Settings
 from ._shape import Extent, Point, Region, ValueMesh
 from ._supervision import Restart
+from ._workspace.description import Workspace, WorkspaceChanges
 
 __all__ = [
     "Accumulator",
@@ -46,6 +48,8 @@ __all__ = [
     "Restart",
     "Settings",
     "ValueMesh",
+    "Workspace",
+    "WorkspaceChanges",
     "context",
     "current_actor_name",
     "current_rank",
@@ -53,6 +57,7 @@ __all__ = [
     "default_bootstrap_cmd",
     "endpoint",
     "get_or_spawn_controller",
+    "hosts_from_config",
     "open_port",
     "send",
     "this_host",

@@ -30,6 +30,9 @@ class Settings:
     handshake: float = attrs.field(default=5.0, validator=_positive)
     """How long opening and authenticating a connection between hosts may take."""
 
+    launch: float = attrs.field(default=120.0, validator=_positive)
+    """How long SSH or Slurm may take to start a daemon, and it or its job may then lie unused."""
+
     window: int = attrs.field(default=4 << 20, validator=_positive)
     """What one sender may have queued for one actor or port before it waits."""
 

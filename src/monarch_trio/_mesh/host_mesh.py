@@ -19,11 +19,12 @@ from .._runtime.node import Node
 from .._runtime.owned_hosts import AttachedHosts, Home, Ticket
 from .._runtime.owned_procs import OwnedProcs, run_bootstrap
 from .._runtime.ownership import Owned
-from .._runtime.system import ControllerSystem
+from .._runtime.system import controller_platform
 from .._settings import Settings
 from .._shape import Extent, Region
 from .._supervision import Policy, Restart
 from .._wire import messages as wire
+from .._workspace.description import Workspace, WorkspaceChanges
 from .handle import Launch, OwnedHandle
 from .proc_mesh import ProcMesh
 from .proc_options import Commands, bindings_for, command_for
@@ -73,7 +74,9 @@ class HostMesh(OwnedHandle):
             settings: Deadlines and limits.
         """
         if hosts is None:
-            return _open(lambda node: Home(node, node.outermost), stream_logs, fold_logs, settings)
+            return open_hosts(
+                lambda node: Home(node, node.outermost), stream_logs, fold_logs, settings
+            )
         count = Extent(("hosts",), (hosts,)).nelements
 
         def create(node: Controller) -> AttachedHosts:
@@ -82,7 +85,7 @@ class HostMesh(OwnedHandle):
             key = node.extensions.setdefault(Key, Key.ephemeral())
             return AttachedHosts(node, "local", [key] * count)
 
-        return _open(create, stream_logs, fold_logs, settings)
+        return open_hosts(create, stream_logs, fold_logs, settings)
 
     @classmethod
     def attach(
@@ -110,14 +113,12 @@ class HostMesh(OwnedHandle):
         from .._network.address import Address
         from .._network.keys import Key
 
-        if isinstance(urls, str) or not urls:
+        if isinstance(urls, str) or not (addresses := [Address.parse(url) for url in urls]):
             raise ValueError(f"attach() takes a list of at least one URL, not {urls!r}")
         secret = (key if isinstance(key, Key) else Key.load(key)).to_bytes()
-        if ca is not None:
-            with open(ca, encoding="utf-8-sig") as file:
-                ca = file.read()
-        tickets = [Ticket(str(Address.parse(url)), secret, ca) for url in urls]
-        return _open(
+        trusted = None if ca is None else _read_certificates(ca)
+        tickets = [Ticket(str(address), secret, trusted) for address in addresses]
+        return open_hosts(
             lambda node: AttachedHosts(node, "attached", tickets), stream_logs, fold_logs, settings
         )
 
@@ -163,21 +164,48 @@ class HostMesh(OwnedHandle):
     async def reattach(self) -> None:
         """Reach again, or start again, the hosts that were lost, for new procs to be spawned on.
 
-        The block outlives such a loss only if a supervisor has dealt with it.
+        The block outlives such a loss only if a supervisor has dealt with it. If the mesh has a
+        workspace, that is synced again.
 
         Raises:
             ConnectionError: One of them is still away.
         """
         await trio.lowlevel.checkpoint()
         if isinstance(whole := self._base(), AttachedHosts):
-            await whole.attach_missing()
+            try:
+                await whole.attach_missing()
+            finally:
+                if mirror := self._node.extensions.get(Workspace, {}).get(whole):
+                    await mirror.serve_newcomers(self)
+
+    async def sync_workspace(
+        self, workspace: Workspace, conda: bool = False, auto_reload: bool = False
+    ) -> WorkspaceChanges:
+        """Copy what has changed in some folders to every host, and let procs import from there.
+
+        If this is cancelled, each file is its old self or its new, and the next sync does the rest.
+
+        Args:
+            conda: Ship the active conda environment too, for the procs that start afterwards.
+            auto_reload: Have running procs reload the modules that changed, and their importers.
+
+        Raises:
+            ActorError: A host could not write a file, or a module raised as it was reloaded.
+        """
+        from .._workspace.sync import mirror_of
+
+        if not isinstance(workspace, Workspace):
+            raise TypeError(f"expected Workspace([folder, ...]), got {workspace!r}")
+        owned = self._require_ownership("sync")
+        self._base()
+        return await mirror_of(owned).sync(self, workspace, conda, auto_reload)
 
     async def shutdown(self) -> None:
         """Stop the mesh and end its daemons. This refuses while another controller is attached."""
         owned = self._require_ownership("shut down")
         owned.check_running()
         if isinstance(owned, AttachedHosts):
-            if shared := [name for name, n in (await owned.count_controllers()).items() if n > 1]:
+            if shared := [f"{host.name} ({host.url})" for host in await owned.shared_hosts()]:
                 raise RuntimeError(f"another controller is attached to {', '.join(shared)}")
             owned.shut_down = True
         await self.stop()
@@ -238,7 +266,7 @@ class HostMesh(OwnedHandle):
                 specs,
                 tuple(preload or ()),
                 likely,
-                node.platform.origin() if isinstance(node, Controller) else None,
+                node.origin(),
                 self._python,
                 isinstance(policy, Restart),
                 self._logs,
@@ -284,9 +312,16 @@ def _load(home: str, *facts: Any) -> HostMesh:
     return HostMesh(adopting_node(home, "mesh"), *facts)
 
 
+def _read_certificates(path: str | os.PathLike[str]) -> str:
+    with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
+        if "-----BEGIN" not in (text := file.read()):
+            raise ValueError(f"the `ca` file {path} holds no certificate in PEM form")
+    return text
+
+
 def _order_for(order: wire.SpawnProcs, index: int, host: wire.HostInfo) -> wire.SpawnProcs:
     count, origin = order.placement.per_host, order.origin
-    if origin is not None and not host.local:
+    if not host.local:
         origin = msgspec.structs.replace(origin, environ=None)
     procs = order.procs[index * count : (index + 1) * count]
     return msgspec.structs.replace(order, procs=procs, origin=origin)
@@ -300,12 +335,12 @@ def join_controller(settings: Settings | None) -> AbstractAsyncContextManager[Co
         if usable and settings in (None, node.settings):
             assert isinstance(node, Controller)
             return nullcontext(node)
-    return open_controller(ControllerSystem, settings or Settings())
+    return open_controller(controller_platform.get(), settings or Settings())
 
 
 @asynccontextmanager
 @trio.lowlevel.enable_ki_protection
-async def _open(
+async def open_hosts(
     create: Callable[[Controller], Home | AttachedHosts],
     stream_logs: bool,
     fold_logs: bool,

@@ -9,7 +9,7 @@ import attrs
 
 _FORMAT_VERSION = 1
 _SECRET_SIZE = 32
-_LARGEST_FILE = 16 << 10
+LARGEST_FILE = 16 << 10
 _FIRST_LINE = re.compile(r"monarch-trio key ([0-9]{1,9})\n")
 _BODY = re.compile(
     r"secret (?P<secret>[0-9a-f]{64})\n"
@@ -73,7 +73,7 @@ class Key:
         try:
             with open(os.path.expanduser(path), "rb") as file:
                 mode = os.fstat(file.fileno()).st_mode
-                data = file.read(_LARGEST_FILE)
+                data = file.read(LARGEST_FILE)
         except FileNotFoundError:
             raise KeyFileError(
                 f"there is no key file at {path}; make one with `monarch-trio keygen {path}`"

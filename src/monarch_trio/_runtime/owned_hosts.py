@@ -103,7 +103,8 @@ class AttachedHosts(Owned):
         old = self.hosts[rank].id
         del self.ranks[old], self.dead[old]
         self.ranks[host] = rank
-        info = msgspec.structs.replace(pickle.loads(answer.payload), local=ticket is not source)
+        local = ticket is not source and ticket.direct  # started by us, on this machine
+        info = msgspec.structs.replace(pickle.loads(answer.payload), local=local)
         self.hosts = (*self.hosts[:rank], info, *self.hosts[rank + 1 :])
         node.switchboard.peer(host)  # so that we hear of its loss
 

@@ -52,6 +52,7 @@ class _Forks:
 
 
 _forks = _Forks()
+close_in_forks = _forks.sockets.add
 
 
 def link_pair() -> tuple["UnixLink", "UnixLink"]:

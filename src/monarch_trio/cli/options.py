@@ -1,12 +1,14 @@
 """The kinds of value that several commands take."""
 
+import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import click
 
 from .._network.address import Address
-from .._network.keys import Key
+from .._network.keys import LARGEST_FILE, Key
 
 
 class _Parsed(click.ParamType):
@@ -28,12 +30,20 @@ def _label(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _key(path: str) -> Key:
+    if path != "-":
+        return Key.load(path)
+    # A NUL ends the key too, so that a launcher can keep the stream open.
+    data = iter(lambda: sys.stdin.buffer.read(1).strip(b"\0"), b"")
+    return Key.from_bytes(b"".join(itertools.islice(data, LARGEST_FILE)), origin="standard input")
+
+
 URL = _Parsed("url", Address.parse)
 LABEL = _Parsed("name=value", _label)
 
 key_option = click.option(
     "--key",
-    type=_Parsed("path", Key.load),
+    type=_Parsed("path", _key),
     required=True,
-    help="The file that `monarch-trio keygen` wrote.",
+    help="The file that `monarch-trio keygen` wrote, or - for standard input.",
 )

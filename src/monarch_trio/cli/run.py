@@ -2,17 +2,18 @@
 
 import signal
 import sys
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 
 import click
 import trio
 
-from .. import HostMesh
+from .. import HostMesh, MeshFailure, hosts_from_config
 from .._nurseries import open_hidden_nursery
 from ..spmd._script import Job, Script
 
 
-async def _run_job(job: Job) -> int:
+async def _run_job(job: Job, machines: AbstractAsyncContextManager[HostMesh]) -> int:
     status = 0
 
     async def pass_on_signals(task_status: trio.TaskStatus[None]) -> None:
@@ -25,7 +26,7 @@ async def _run_job(job: Job) -> int:
         status = 128 + number
         nursery.cancel_scope.cancel()
 
-    async with HostMesh.local() as hosts, open_hidden_nursery() as nursery:
+    async with machines as hosts, open_hidden_nursery() as nursery:
         await nursery.start(pass_on_signals)
         status = await job.run(hosts)
         nursery.cancel_scope.cancel()
@@ -33,6 +34,9 @@ async def _run_job(job: Job) -> int:
 
 
 @click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "--hosts", metavar="NAME", help="A table of monarch.toml to run on.  [default: this machine]"
+)
 @click.option(
     "--nproc-per-node",
     "--nproc_per_node",
@@ -58,6 +62,7 @@ async def _run_job(job: Job) -> int:
 @click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
+    hosts: str | None,
     nproc_per_node: int,
     max_restarts: int,
     module: bool,
@@ -70,6 +75,12 @@ def run(
         raise click.BadParameter(f"no file {script!r}; for a module, use -m", param_hint="SCRIPT")
     job = Job(Script(script, arguments, module, fresh), nproc_per_node, max_restarts)
     try:
-        sys.exit(trio.run(_run_job, job))
+        machines = HostMesh.local() if hosts is None else hosts_from_config(hosts)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--hosts") from None
+    try:
+        sys.exit(trio.run(_run_job, job, machines))
+    except (ConnectionError, MeshFailure) as error:
+        raise click.ClickException(str(error)) from None
     except KeyboardInterrupt:
         sys.exit(128 + signal.SIGINT)
