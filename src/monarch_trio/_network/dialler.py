@@ -35,8 +35,9 @@ class Dialler:
     async def open(self, greeting: bytes) -> tuple[Connection, bytes]:
         """Ask for a new trunk, once. Returns its first connection and the listener's answer."""
         request = Open(self.trunk_id, PYTHON_VERSION, self.settings.liveness, greeting)
-        with _deadline(self.settings.handshake):
+        with _deadline(self.settings.handshake) as scope:
             connection, handshake = await self._knock()
+            scope.shield = True  # a listener that has admitted us would wait out a whole lease
             return connection, await _ask(connection, handshake, request)
 
     async def join(self, purpose: Purpose) -> Connection:
@@ -119,8 +120,8 @@ def _closed_on_error(connection: Connection) -> Iterator[None]:
 
 
 @contextmanager
-def _deadline(seconds: float) -> Iterator[None]:
+def _deadline(seconds: float) -> Iterator[trio.CancelScope]:
     with trio.move_on_after(seconds) as scope:
-        yield
+        yield scope
     if scope.cancelled_caught:
         raise Broken(f"timed out after {seconds:g} s")

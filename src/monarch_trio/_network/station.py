@@ -68,8 +68,8 @@ class Station(Generic[BlobT]):
 
         ``ca`` is the PEM text or file to verify a proxy's certificate with. ``key`` and
         ``settings`` replace the station's. ``direct`` says that no proxy or forward lies in
-        between, so that a refused redial proves the peer gone. If this is cancelled, the listener
-        may have admitted the trunk, and then loses it when the lease runs out.
+        between, so that a refused redial proves the peer gone. Once the listener has been asked,
+        cancellation waits for its answer, so that the caller can close the trunk.
         """
         if len(greeting) > LARGEST_GREETING:
             raise ValueError(f"a greeting may have {LARGEST_GREETING} bytes, not {len(greeting)}")
