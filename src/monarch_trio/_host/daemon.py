@@ -50,6 +50,7 @@ class Daemon:
         self._station: Station[Any] | None = None
         self._labels: dict[str, str] = {}
         self._advertised: Address | None = None
+        self._pinned = False
         self._stopping = trio.Event()
         self._visited = trio.Event()
         nursery.start_soon(blobs.run)
@@ -134,6 +135,7 @@ class Daemon:
     ) -> Address:
         """Start to admit controllers and peers, and return the address that was bound."""
         self._advertised, self._labels = advertise, dict(labels)
+        self._pinned = address.secure and advertise is not None
         listen = self._station_with(key).listen
         bound: Address = await self._nursery.start(listen, address, self._admit)
         if advertise is not None and not advertise.port:
@@ -167,7 +169,9 @@ class Daemon:
             return b""
         self.duty.admit_controller()
         address = self._advertised or Address.parse(hello.url)
-        info = wire.HostInfo(hello.target, self.name, address.host, str(address), self._labels)
+        info = wire.HostInfo(
+            hello.target, self.name, address.host, str(address), self._labels, pinned=self._pinned
+        )
         self._open_host(hello, info).trunks.add(hello.home, "of the controller", trunk)
         logger.info("a controller has attached")
         return msgspec.msgpack.encode(info)

@@ -32,6 +32,8 @@ class Setup(NamedTuple):
     path: tuple[str, ...]
     preload: tuple[str, ...]
     optional_preload: tuple[str, ...]
+    tenant: str = ""
+    """Whose procs alone may share what was preloaded. Empty: anyone's."""
 
     def apply(self, base: dict[bytes, bytes]) -> None:
         """``base`` is the environment that the daemon last gave this process."""

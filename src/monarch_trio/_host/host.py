@@ -116,7 +116,8 @@ class Host:
         if host == self.home:
             self.end()
         self.router.on_host_lost(host, cause)
-        self.procs.on_host_lost(host)
+        if not self._graceful:  # or our own goodbye would cut the procs' cleanup short
+            self.procs.on_host_lost(host)
         for address, answered in self._flushes.values():
             if wire.host_of(address) == host:
                 answered.set()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable
 import attrs
 
 from .._transport.link import Blob
-from .._wire.messages import host_of
+from .._wire.messages import Batch, host_of, pack, unpack
 
 
 @attrs.define
@@ -27,10 +27,18 @@ class Parcel:
     """All that comes after it from its source waits for it."""
 
 
+def _with_cancellation(call: Parcel, cancellation: Parcel) -> Parcel:
+    """Delivered one after the other, the call would start before its cancellation was read."""
+    frames = [unpack(each.data).frame for each in (call, cancellation)]
+    return attrs.evolve(call, data=pack(Batch("", [call.source] * 2, frames)), request=0)
+
+
 class _Queue:
     def __init__(self) -> None:
         self.parcels: list[Parcel] = []
         self._blocked: set[Hashable] = set()
+        self._calls: dict[int, int] = {}
+        """Where each call is. Only its cancellation has its id for a lane."""
 
     def blocks(self, parcel: Parcel) -> bool:
         if parcel.barrier:
@@ -38,6 +46,11 @@ class _Queue:
         return not self._blocked.isdisjoint([(parcel.source, parcel.lane), (parcel.source, None)])
 
     def add(self, parcel: Parcel) -> None:
+        if parcel.request and parcel.request != parcel.lane:
+            self._calls[parcel.request] = len(self.parcels)
+        elif (index := self._calls.pop(parcel.lane, None)) is not None:
+            self.parcels[index] = _with_cancellation(self.parcels[index], parcel)
+            return
         self.parcels.append(parcel)
         self._blocked.add(parcel.source)
         self._blocked.add((parcel.source, None if parcel.last else parcel.lane or -1))

@@ -15,7 +15,7 @@ import trio
 from .. import _linux
 from .._nurseries import open_hidden_nursery
 from .._runtime.system import HOST_ARGUMENTS, ROLE_VARIABLE
-from .._wire.messages import Command, Origin, ProcSpec, SpawnProcs
+from .._wire.messages import Command, Origin, ProcSpec, SpawnProcs, host_of
 from .forkserver import PROCS_IN_A_BATCH, PYTHON_VERSION, ForkProcs, ForkServer, Setup, send_request
 from .process import ChildProcess
 from .reaper import Reaper
@@ -87,15 +87,17 @@ class ForkingLauncher:
     async def launch(
         self, order: SpawnProcs, on_started: Callable[[ProcSpec, Process], None]
     ) -> None:
-        origin = order.origin or Origin(os.getcwd(), (), None)
+        origin = order.origin
         groups: dict[Hashable, tuple[Setup, list[ProcSpec]]] = {}
         for spec in order.procs:
             command, threads = spec.command, _threads(order, spec)
             key = command.program, command.args, frozenset(command.env.items()), threads
             if key not in groups:
                 environ = self._environ_for(origin, command, threads)
+                # The user's modules may have changed by the time that another controller comes.
+                tenant = host_of(order.placement.address(spec.rank)) if order.preload else ""
                 setup = Setup(
-                    environ, origin.cwd, origin.path, order.preload, order.optional_preload
+                    environ, origin.cwd, origin.path, order.preload, order.optional_preload, tenant
                 )
                 groups[key] = setup, []
             groups[key][1].append(spec)
@@ -216,7 +218,7 @@ class ForkingLauncher:
                     f"it is Python {version}, and code travels from Python {PYTHON_VERSION}; "
                     "use one minor version"
                 )
-        except (LaunchError, OSError) as error:
+        except (LaunchError, OSError, ValueError) as error:
             server.error = error if isinstance(error, LaunchError) else LaunchError(str(error))
             self._retire(key, server)
         server.users -= 1
@@ -251,7 +253,7 @@ class ForkingLauncher:
 def _threads(order: SpawnProcs, spec: ProcSpec) -> int:
     """A fair share of the cores."""
     placement = order.placement
-    on_one_machine = order.origin is not None and order.origin.environ is not None
+    on_one_machine = order.origin.environ is not None
     procs = placement.per_host * (len(placement.hosts) if on_one_machine else 1)
     return len(spec.binding.cpus) or max(1, len(_linux.usable_cpus()) // procs)
 

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import attrs
-import msgspec
 import trio
 
 from .._wire import messages as wire
@@ -56,14 +55,12 @@ class Procs:
         self.lives: dict[str, Life] = {}
         self._courier = Courier(host)
         self._protectors: dict[str, set[tuple[str, int]]] = {}
-        self._origin: wire.Origin | None = None
 
     # Starting
 
     def spawn(self, owner: str, order: wire.SpawnProcs) -> None:
-        self._origin = order.origin or self._origin
-        order = self._host.workspace.adapt(msgspec.structs.replace(order, origin=self._origin))
         group = self.groups.setdefault(order.placement.id, Group(owner, order))
+        order = self._host.workspace.adapt(order)
         for spec in order.procs:
             address = order.placement.address(spec.rank)
             terminal = group.terminals.setdefault(address, Terminal(address))
@@ -106,6 +103,7 @@ class Procs:
             order.logs,
             order.restartable,
             restarted=terminal.cause is not None,
+            origin=order.origin,
         )
         process.link.send(wire.pack(welcome))
         host.router.plug_in(terminal, process.link)

@@ -31,6 +31,7 @@ class _Line:
         self.trunks: list[Trunk[Any]] = []
         self.backlog: list[tuple[bytes, int, memoryview | None]] = []
         self.opening = trio.CancelScope()
+        self.sought = False
         self.dialling = False
         self.directions: wire.Located | None = None
         self.introduced: dict[str, None] = {}
@@ -65,12 +66,12 @@ class Trunks:
 
     def open(self, host: str) -> Cause | None:
         """See to it that frames can be sent to a host, or say why they cannot."""
-        if host in self.lines:
-            return None
         if self._host.is_home:
-            return self._why_gone(host)
-        self.lines[host] = _Line(host)
-        self._host.router.send(self._host.home, wire.Locate(host))
+            return None if host in self.lines else self._why_gone(host)
+        line = self.lines.get(host) or self.lines.setdefault(host, _Line(host))
+        if not line.trunks and not line.sought:  # even if it is to dial us, for it may fail to
+            line.sought = True
+            self._host.router.send(self._host.home, wire.Locate(host))
         return None
 
     def _why_gone(self, host: str) -> Cause:
@@ -84,8 +85,30 @@ class Trunks:
         backlog, line.backlog = line.backlog, []
         for entry in backlog:
             self.send(host, *entry)
+        self._start(host, line, trunk)
+
+    def _start(self, host: str, line: _Line, trunk: Trunk[Any]) -> None:
         self._running += 1
         self._host.start_task(self._run, host, line, trunk)
+
+    def _count_out(self) -> None:
+        self._running -= 1
+        self._changed.unpark_all()
+
+    async def _dial(
+        self, where: wire.Located, key: bytes | None, line: _Line
+    ) -> tuple[Trunk[Any], bytes]:
+        """Call this inside ``line.opening``. A trunk that comes too late gets a goodbye."""
+        self._running += 1
+        try:
+            trunk, answer = await self._host.dial(where, key)
+            if line.opening.cancel_called:
+                trunk.close()
+                self._start(where.host, line, trunk)
+                await trio.lowlevel.checkpoint()
+            return trunk, answer
+        finally:
+            self._count_out()
 
     async def _run(self, host: str, line: _Line, trunk: Trunk[Any]) -> None:
         router = self._host.router
@@ -102,8 +125,7 @@ class Trunks:
             logger.exception("dropping the trunk to host %s", line.name)
             why = repr(error)
         finally:
-            self._running -= 1
-            self._changed.unpark_all()
+            self._count_out()
         self._lose_line(host, line, f"host {line.name} was lost: {why}")
 
     def _lose_line(self, host: str, line: _Line, summary: str) -> None:
@@ -149,10 +171,11 @@ class Trunks:
         )
         try:
             with line.opening:
-                trunk, answer = await self._host.dial(where, attach.key)
+                trunk, answer = await self._dial(where, attach.key, line)
                 info = msgspec.msgpack.decode(answer, type=wire.HostInfo)
                 line.name = f"{info.name} ({attach.url})"
-                line.directions = msgspec.structs.replace(where, name=line.name, url=info.url)
+                ca = None if info.pinned and info.url != attach.url else attach.ca
+                line.directions = wire.Located(host, line.name, info.url, ca, attach.direct)
                 self.add(host, line.name, trunk)
                 self._host.reply(source, attach.id, info)
                 return
@@ -166,14 +189,19 @@ class Trunks:
             self._host.router.send(asker, wire.Lost(locate.host, self._why_gone(locate.host)))
             return
         line.introduced[asker] = own.introduced[locate.host] = None
-        self._host.router.send(asker, line.directions)
-        self._host.router.send(locate.host, wire.Located(asker, own.name, None))
+        if not locate.called_off:
+            self._host.router.send(asker, line.directions)
+        notice = wire.Located(asker, own.name, None, called_off=locate.called_off)
+        self._host.router.send(locate.host, notice)
 
     # Elsewhere
 
     def located(self, _: str, where: wire.Located) -> None:
         line = self.lines.get(where.host)
-        if where.url is None and line is None:
+        if where.called_off:
+            if line is not None and not line.sought:
+                self._give_up_on_dialler(where.host, line)
+        elif where.url is None and line is None:
             line = self.lines[where.host] = _Line(where.name)
             self._host.start_task(self._await_dialler, where.host, line)
         elif where.url is not None and line is not None and not line.trunks and not line.dialling:
@@ -182,15 +210,19 @@ class Trunks:
 
     async def _await_dialler(self, host: str, line: _Line) -> None:
         await trio.sleep(self._host.settings.handshake + self._host.settings.liveness)
+        self._give_up_on_dialler(host, line)
+
+    def _give_up_on_dialler(self, host: str, line: _Line) -> None:
         if not line.trunks:
             self._lose_line(host, line, self._unreachable(line, "it did not manage to dial us"))
 
     async def _dial_peer(self, where: wire.Located, line: _Line) -> None:
         try:
             with line.opening:
-                self.add(where.host, line.name, (await self._host.dial(where, None))[0])
+                self.add(where.host, line.name, (await self._dial(where, None, line))[0])
         except DialError as error:
             if not line.trunks:
+                self._host.router.send(self._host.home, wire.Locate(where.host, called_off=True))
                 self._lose_line(where.host, line, self._unreachable(line, str(error)))
 
     def _unreachable(self, line: _Line, why: str) -> str:

@@ -64,7 +64,7 @@ class HostWorkspace:
         """Have an order's procs import from the workspace, and run in its environment."""
         if (use := self._use) is None or order.name == COPIERS:
             return order
-        origin = order.origin or wire.Origin(os.getcwd(), (), None)
+        origin = order.origin
         env = _activation(use.conda, origin) if use.conda else {}
         if any(module.partition(".")[0] not in _NEVER_SYNCED for module in order.preload):
             # Another environment means another fork server, and the last one may hold old code.

@@ -44,6 +44,9 @@ class Controller(Node):
         self.start_task(console.run)
         self.start_task(self._watch_daemon, daemon)
 
+    def origin(self) -> wire.Origin:
+        return self.platform.origin()
+
     async def wind_down(self) -> None:
         if self.registry.owned:  # Ctrl-C has cut the block's own wait short
             await self.outermost.end(abandon=True)

@@ -51,6 +51,7 @@ class Identity:
     logs: wire.Logs = "stream"
     restartable: bool = False
     restarted: bool = False
+    origin: wire.Origin | None = None
 
 
 class Node:
@@ -104,6 +105,11 @@ class Node:
         self.inboxes.close_all()
         self.root._sender.belongings.clear()
         self.switchboard.close()
+
+    def origin(self) -> wire.Origin:
+        """What the procs that this node spawns inherit from the controller."""
+        assert self.identity.origin is not None
+        return self.identity.origin
 
     def new_cause(
         self, kind: Literal["stopped", "raised", "lost"], summary: str, **details: Any

@@ -26,6 +26,7 @@ async def run_proc(platform: Platform, daemon_link: Link, welcome: wire.Welcome)
         welcome.logs,
         welcome.restartable,
         welcome.restarted,
+        welcome.origin,
     )
 
     async def stop(_: object, order: wire.StopProc, __: None) -> None:

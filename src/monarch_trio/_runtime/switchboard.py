@@ -180,9 +180,9 @@ class Switchboard:
     def _on_relay(self, daemon: Peer, relay: Relay, bulk: memoryview | None) -> None:
         self._receive(self.peer(relay.source), relay.frame, bulk)
 
-    def _on_batch(self, daemon: Peer, batch: Batch, _: None) -> None:
+    def _on_batch(self, daemon: Peer, batch: Batch, bulk: memoryview | None) -> None:
         for peer, frame in zip(self.peers(batch.sources), batch.frames, strict=True):
-            self._receive(peer, frame, None)
+            self._receive(peer, frame, bulk)
 
     def _on_connect(self, daemon: Peer, connect: Connect, link: Link) -> None:
         if connect.source not in self._peers:

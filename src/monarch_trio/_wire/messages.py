@@ -439,7 +439,7 @@ class Relay(Message):
 
 
 class Batch(Message):
-    """The replies of one host to one request."""
+    """Frames that are taken in at once: a host's replies, or a call with its cancellation."""
 
     target: str
     sources: list[str]
@@ -482,6 +482,7 @@ class Lost(Message):
 
 class Locate(Message):
     host: str
+    called_off: bool = False  # the directions led nowhere, so that host need not expect the asker
 
 
 class Located(Message):
@@ -490,6 +491,7 @@ class Located(Message):
     url: str | None  # None: that host is about to dial you
     ca: str | None = None
     direct: bool = False
+    called_off: bool = False
 
 
 _ANY_MESSAGE: Any = functools.reduce(operator.or_, Message.__subclasses__())
