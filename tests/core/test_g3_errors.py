@@ -127,8 +127,8 @@ async def test_g3_an_explicit_port_that_will_never_answer_is_an_error(hosts):
     async with spawned(hosts) as probe:
         for body, words in (
             (raises, "ValueError: no answer"),
-            (lambda actor, port: port.close(), "its response port was closed"),
-            (lambda actor, port: None, "it dropped its response port"),
+            (lambda actor, port: port.close(), "will never answer"),
+            (lambda actor, port: None, "will never answer: it dropped its response port"),
         ):
             with pytest.raises(ActorError, match=words):
                 await probe.act_with_port.call(body)
@@ -253,6 +253,7 @@ async def test_g3_a_death_gives_host_rank_pid_status_and_last_words(one_host, cl
     assert (failure.pid, failure.host, failure.points) == (pids[0], host, [{"gpus": 1}])
     assert failure.stderr.startswith("last words")
     assert "last words" in str(failure)
+    assert ("in string_at" in failure.stderr) == (number == signal.SIGSEGV)
     assert failure.exception is failure.__context__ is None
 
 
