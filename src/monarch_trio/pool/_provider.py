@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from typing import TYPE_CHECKING
 
 import trio
@@ -15,6 +15,7 @@ from .._mesh.host_mesh import HostMesh, open_hosts
 from .._runtime.controller import Controller
 from .._runtime.owned_hosts import AttachedHosts, Ticket
 from .._shape import Extent
+from .._workspace.description import Workspace
 from ._messages import Grant, LeaseWorlds
 from ._system import System, check_labels
 from ._worlds import WorldSnapshot
@@ -31,6 +32,7 @@ class PoolDeviceMeshProvider:
 
     Args:
         labels: Take only worlds whose procs all have these.
+        workspace: Synced to each world as it is leased.
         device_type: As for ``open_device_mesh``.
         stream_logs: Show what procs print on this process's stdout and stderr.
     """
@@ -42,6 +44,7 @@ class PoolDeviceMeshProvider:
         system: System,
         *,
         labels: Mapping[str, str] | None = None,
+        workspace: Workspace | None = None,
         device_type: DeviceType | None = None,
         stream_logs: bool = True,
     ) -> None:
@@ -50,6 +53,7 @@ class PoolDeviceMeshProvider:
         self.extent = Extent(("hosts", "gpus"), (hosts, gpus))
         self.system = system
         self._labels = check_labels(labels)
+        self._workspace = workspace
         self.device_type = device_type
         self._stream_logs = stream_logs
 
@@ -107,8 +111,14 @@ class PoolDeviceMeshProvider:
             while True:
                 async with contextlib.AsyncExitStack() as stack:
                     if worlds := await search.attempt(stack):
+                        await self._furnish(worlds.values())
                         yield worlds
                         return
+
+    async def _furnish(self, worlds: Iterable[HostMesh]) -> None:
+        if self._workspace is not None:
+            for hosts in worlds:
+                await hosts.sync_workspace(self._workspace)
 
 
 class _Search:

@@ -1,0 +1,1 @@
+"""Copying the user's code to hosts. All but `description` is imported at the first sync."""
