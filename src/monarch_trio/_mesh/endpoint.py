@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
+import functools
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
@@ -12,8 +14,9 @@ import trio
 from .._errors import logger
 from .._runtime.calls import Target
 from .._runtime.interface import Method
+from .._runtime.outlet import Outlet
 from .._runtime.ports import Port
-from .._runtime.requests import Request
+from .._runtime.requests import Answered, Request
 from .._shape import Point, ValueMesh
 from .._wire.messages import Reply
 
@@ -141,39 +144,48 @@ async def send(
 ) -> None:
     """Send a message, and return without waiting for its results.
 
-    They go to ``port``, each with the rank that gave it; an error is raised by the port's
-    receiver. Without a port, this is a cast.
+    They go to ``port`` as they arrive, each with the rank that gave it; an error is raised by the
+    port's receiver. Closing the port takes effect after them. Without a port, this is a cast.
     """
+    if not isinstance(endpoint, Endpoint):
+        raise TypeError(f"send() takes an endpoint of a mesh first, not {endpoint!r}")
+    if isinstance(args, str | bytes):
+        raise TypeError(f"send() takes a list or tuple of arguments, not {args!r}")
+    if not isinstance(port, Port | None):
+        raise TypeError(f"send() takes the Port that open_port() gives first, not {port!r}")
     if selection not in ("all", "choose"):
         raise ValueError(f"selection is 'all' or 'choose', not {selection!r}")
     target = endpoint._target if selection == "all" else endpoint._target.least_busy()
     if port is None:
         await target.cast(endpoint._method, tuple(args), dict(kwargs))
         return
+    outlet = port._reserve()
     request = await target.start(endpoint._method, tuple(args), dict(kwargs), blocking=False)
-    target.mesh.node.start_task(_forward, target, endpoint._method, request, port)
+    outlet.owed += len(request.waiting)
+    forward = functools.partial(_forward, target, endpoint._method, port, outlet)
+    request.leave(functools.partial(contextvars.copy_context().run, forward))
     await trio.lowlevel.cancel_shielded_checkpoint()
 
 
-async def _forward(target: Target, method: Method, request: Request, port: Port[Any]) -> None:
-    subject = target.subject(method)
-    while request.answers or request.waiting:
-        if not request.answers:
-            await request.wait(eager=True)
-        address, answer, bulk = answered = request.answers.popleft()
-        point = Point(target.ranks[address], target.extent)
-        error = subject.error(answered)
-        if isinstance(answer, Reply):
-            try:
-                with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
-                    await port._send(point, target.mesh.node.decode(answer.payload, bulk))
-            except Exception as problem:
-                error = problem
-        if error is not None:
-            try:
-                await port._send(point, error, error=True)
-            except (trio.BrokenResourceError, trio.ClosedResourceError):
-                logger.error("after its port had closed: %s", error)
+def _forward(
+    target: Target, method: Method, port: Port[Any], outlet: Outlet, answered: Answered
+) -> None:
+    """This runs as each answer is read. Tasks would run in any order."""
+    address, answer, bulk = answered
+    relay = functools.partial(port._relay, outlet, Point(target.ranks[address], target.extent))
+    error = target.subject(method).error(answered)
+    if isinstance(answer, Reply):
+        try:
+            with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
+                relay(target.mesh.node.decode(answer.payload, bulk), error=False)
+        except Exception as problem:
+            error = problem.with_traceback(None)
+    if error is not None:
+        try:
+            relay(error, error=True)
+        except Exception as problem:
+            logger.error("an error did not reach its port (%s): %s", problem, error)
+    outlet.pay()
 
 
 class Accumulator(Generic[P, R, A]):

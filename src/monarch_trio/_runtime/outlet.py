@@ -21,6 +21,8 @@ class Outlet(Account):
         self.sender = sender
         self.closed = False
         self.forwarded = False
+        self.owed = 0
+        """How many results of `send` are still to come. A close waits behind them."""
         self._has_sent = False
         self._port = port
         self._peer = sender.node.switchboard.peer(address)
@@ -40,6 +42,9 @@ class Outlet(Account):
     def check_open(self) -> None:
         if self.closed:
             raise trio.ClosedResourceError("this sender has closed the port")
+        self.check_receiver()
+
+    def check_receiver(self) -> None:
         if not self.windows:
             cause = self.gone.get(self._peer.address)
             why = "it has died" if cause is None else cause.summary
@@ -58,10 +63,19 @@ class Outlet(Account):
     def close(self) -> None:
         if not self.closed:
             self.closed = True
+            self._announce_close()
+
+    def pay(self) -> None:
+        self.owed -= 1
+        if self.windows:
+            self._announce_close()
+
+    def _announce_close(self) -> None:
+        if self.closed and not self.owed:
             self._peer.send(Leave(self._port, self.sender.id, closed=True), lane=self._lane)
 
     def leave(self, cause: Cause) -> None:
         """The sender has ended. That is no fault if it only passed the port on."""
-        if not self.closed:
-            fault = None if self.forwarded and not self._has_sent else cause
+        if self.owed or not self.closed:
+            fault = None if self.forwarded and not (self._has_sent or self.owed) else cause
             self._peer.send(Leave(self._port, self.sender.id, False, fault), lane=self._lane)

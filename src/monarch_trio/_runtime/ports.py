@@ -50,13 +50,13 @@ class Port(trio.abc.SendChannel[T]):
         await self._send(self._node.context()._own().message_rank, value)
 
     @enable_ki_protection
-    async def _send(self, point: Point, value: object, *, error: bool = False) -> None:
+    async def _send(self, point: Point, value: object) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        if not self._respond(value, error):
+        if not self._respond(value, False):
             outlet = self._open_outlet()
             if outlet.full or outlet.waiters:
                 await outlet.wait_for_room((self._address,))
-            self._deliver(self._open_outlet(), point, value, error)
+            self._deliver(self._open_outlet(), point, value, False)
         await trio.lowlevel.cancel_shielded_checkpoint()
 
     def send_nowait(self, value: T) -> None:
@@ -71,6 +71,19 @@ class Port(trio.abc.SendChannel[T]):
                 raise trio.WouldBlock(f"the port's receiver is {outlet.limit:,} bytes behind")
             self._deliver(outlet, point, value, False)
 
+    def _reserve(self) -> Outlet:
+        """Become a known sender, who will `_relay` results."""
+        self._check_usable()
+        outlet = self._open_outlet()
+        outlet.hold()
+        return outlet
+
+    def _relay(self, outlet: Outlet, point: Point, value: object, *, error: bool) -> None:
+        """Pass on a result without waiting for room: it takes up memory wherever it waits."""
+        if not self._respond(value, error):
+            outlet.check_receiver()
+            self._deliver(outlet, point, value, error)
+
     def close(self) -> None:
         """Tell the receiver that this sender is done. Any thread may call it."""
         if not self._node.closed and not self._spent:
@@ -80,11 +93,14 @@ class Port(trio.abc.SendChannel[T]):
         self.close()
         await trio.lowlevel.checkpoint()
 
-    def _respond(self, value: object, error: bool) -> bool:
-        """Answer a call of this very node without the detour of a message."""
+    def _check_usable(self) -> None:
         self._node.check_usable()
         if self._spent:
             raise trio.ClosedResourceError("this port takes one value, and has been sent one")
+
+    def _respond(self, value: object, error: bool) -> bool:
+        """Answer a call of this very node without the detour of a message."""
+        self._check_usable()
         inbox = self._node.inboxes.by_id.get(self._id)
         if inbox is None and self._address == self._node.address:
             if self._last_outlet is not None and self._last_outlet.closed:
