@@ -67,6 +67,25 @@ async def test_a_result_gets_the_strides_that_were_promised(mesh):
 
 
 @staged
+async def test_results_share_no_memory_with_the_arguments_or_each_other(mesh):
+    x = torch.zeros(2)
+    results = remote(lambda x: (x, x[:1], *[x + 0] * 2))(x)
+    for number, result in enumerate(results, start=1):
+        result += number
+    fetched = await fetch_shard([x, *results])
+    assert [each[0] for each in fetched] == [0, 1, 2, 3, 4]
+
+
+@staged
+async def test_a_function_runs_at_the_precision_of_its_caller(mesh):
+    square, x = remote(lambda x: x @ x), torch.ones(2, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        low = square(x)
+    fetched = await fetch_shard([low, square(x)])
+    assert [each.dtype for each in fetched] == [torch.bfloat16, torch.float32]
+
+
+@staged
 async def test_the_rank_is_the_position_in_the_mesh_that_runs_the_function(mesh):
     where = remote(lambda: torch.tensor(current_rank().rank), propagate=lambda: torch.tensor(0))
     torch.ones(1)

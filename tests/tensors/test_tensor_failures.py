@@ -147,14 +147,14 @@ def test_an_exception_leaves_the_block_as_it_is_and_other_errors_are_logged(on_o
     assert "index_select" in caplog.text
 
 
-def test_cancelling_amid_collectives_leaves_the_procs_usable(on_own_procs):
+@pytest.mark.parametrize("slow_rank", [0, 1])
+def test_cancelling_amid_collectives_leaves_the_procs_usable(on_own_procs, slow_rank):
     @on_own_procs
     async def _(procs):
         with trio.CancelScope() as scope:
             async with own_mesh(procs):
                 x = torch.ones(())
-                await fetch_shard(x.reduce("gpus"))
-                remote(lambda: time.sleep(0.2 * current_rank().rank)).broadcast()
+                remote(lambda: time.sleep(0.2 * (current_rank().rank == slow_rank))).broadcast()
                 for _ in range(2000):
                     x.reduce_("gpus", "max")
                 await trio.lowlevel.checkpoint()
@@ -224,6 +224,20 @@ async def test_memory_stays_flat_over_10_000_steps(mesh):
     for (blocks, resident), (later_blocks, later_resident) in zip(before, after, strict=True):
         assert later_blocks - blocks < 2000
         assert later_resident - resident < 8 << 20
+
+
+@staged
+async def test_a_line_that_fails_at_every_step_takes_bounded_memory(mesh):
+    async def fail(times):
+        for _ in range(times):
+            torch.ones(1, dtype=torch.int64) // 0
+        return (await remote(footprint).call_one())[0]
+
+    with mesh.slice(dp=0, tp=0).activate():
+        before, after = await fail(200), await fail(1000)
+    assert after - before < 2000
+    with pytest.raises(ActorError, match="ZeroDivisionError"):
+        await mesh.synchronize()
 
 
 @staged

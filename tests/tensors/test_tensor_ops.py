@@ -3,6 +3,7 @@
 import copy
 import operator
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
+from monarch_trio import ActorError
 from monarch_trio.tensors import DistributedTensor, _dispatch, fetch_shard, no_mesh, remote
 
 
@@ -92,6 +94,24 @@ def second_derivative():
     return torch.autograd.grad(slope.sum(), x)
 
 
+def starting_on_meta():
+    with torch.device("meta"):
+        model = nn.Linear(3, 2)
+    model.to_empty(device="cpu").reset_parameters()
+    return model(torch.ones(3))
+
+
+def gradient_of_zero():
+    x = torch.rand(3, requires_grad=True)
+    return torch.autograd.grad(x.sgn().sum(), x)
+
+
+def shallow_copy():
+    x = torch.ones(2)
+    copy.copy(x).add_(1)
+    return x
+
+
 PROGRAMS = {
     "factories": lambda: (torch.eye(3), torch.arange(0.0, 1, 0.3), torch.arange(0.0, 1, 0.2)),
     "random": lambda: (torch.rand(2), torch.randn(2, 2), torch.randint(9, (5,)), torch.randperm(6)),
@@ -112,6 +132,9 @@ PROGRAMS = {
             with_other_defaults,
             converting_a_module,
             second_derivative,
+            starting_on_meta,
+            gradient_of_zero,
+            shallow_copy,
         )
     },
 }
@@ -175,6 +198,7 @@ async def test_modules_train_as_they_do_locally(mesh, build):
         *[(name, {}) for name in ("Adam", "AdamW", "Adamax", "NAdam", "RAdam", "ASGD")],
         *[(name, {}) for name in ("Adagrad", "Adadelta", "RMSprop", "Rprop")],
         ("Adam", {"foreach": True, "amsgrad": True}),
+        ("AdamW", {"fused": True}),
     ],
 )
 @staged
@@ -277,13 +301,92 @@ async def test_ops_follow_their_tensors_without_an_active_mesh(mesh):
     assert (await fetch_shard(x.grad)).tolist() == [0, 6, 4]
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
 @staged
-async def test_checkpointed_code_may_not_be_random(mesh):
-    x = torch.ones(4, requires_grad=True)
-    checkpoint(torch.square, x, use_reentrant=False).sum().backward()
-    assert (await fetch_shard(x.grad)).tolist() == [2] * 4
-    with pytest.raises(RuntimeError, match="keep dropout out of checkpointed code"):
-        checkpoint(functional.dropout, x, use_reentrant=False).sum().backward()
+async def test_checkpointed_code_draws_the_same_numbers_again(mesh, reentrant):
+    def block(x):
+        return functional.dropout(x * torch.rand(16)).square()
+
+    def program():
+        x = torch.ones(16, requires_grad=True)
+        for _ in range(2):
+            y = functional.dropout(checkpoint(block, x, use_reentrant=reentrant), 0.1)
+            checkpoint(block, y + x, use_reentrant=reentrant).sum().backward()
+        return x.grad, torch.rand(2)
+
+    await compare(mesh, program)
+
+
+@staged
+async def test_a_draw_that_cannot_be_found_again_is_refused(mesh):
+    def forward(**options):
+        torch.manual_seed(0)
+        x = torch.ones(4, requires_grad=True)
+        return checkpoint(functional.dropout, x, use_reentrant=False, **options).sum()
+
+    forward().backward()
+    forward().backward()
+    for loss in (lambda: forward(preserve_rng_state=False), lambda: forward() + forward()):
+        with pytest.raises(RuntimeError, match="match no draw of the forward pass"):
+            loss().backward()
+
+
+@staged
+async def test_training_resumes_from_a_saved_state(mesh, tmp_path):
+    def start():
+        model = nn.Linear(2, 2)
+        return model, torch.optim.Adam(model.parameters())
+
+    async def step(model, optimizer):
+        optimizer.zero_grad()
+        model(torch.ones(2)).square().sum().backward()
+        optimizer.step()
+        return await fetch_shard([model.state_dict(), optimizer.state_dict()])
+
+    first, second = start(), start()
+    torch.save(await step(*first), tmp_path / "saved")
+    with pytest.raises(TypeError, match=r"torch\.load inside"):
+        torch.load(tmp_path / "saved")
+    with no_mesh.activate():
+        saved = torch.load(tmp_path / "saved")
+    for part, state in zip(second, mesh.replicate(saved), strict=True):
+        part.load_state_dict(state)
+    assert_same((await step(*second))[0], (await step(*first))[0])
+
+
+@staged
+async def test_an_encoder_in_eval_mode_takes_a_padding_mask(mesh):
+    def program():
+        model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+        with torch.no_grad(), warnings.catch_warnings(action="ignore", category=UserWarning):
+            padding = torch.arange(4) > torch.tensor([[2], [1]])
+            return model.eval()(torch.rand(2, 4, 8), src_key_padding_mask=padding)[:, :2]
+
+    await compare(mesh, program)
+
+
+@staged
+async def test_a_rank_imports_the_module_of_a_custom_op(mesh):
+    from custom_tensor_op import doubled
+
+    assert await lists(doubled(mesh.rank("dp"))) == [0, 0, 0, 2, 2, 2]
+    library = torch.library.Library("only_here", "DEF")
+    library.define("same(Tensor x) -> Tensor")
+    library.impl("same", torch.empty_like, "Meta")
+    with pytest.raises(ActorError, match="not registered on this rank"):
+        await fetch_shard(torch.ops.only_here.same(torch.ones(1)))
+
+
+@staged
+async def test_a_thread_can_issue_ops(mesh):
+    def work():
+        with mesh.activate():
+            x = torch.ones(2, requires_grad=True)
+        x.square().sum().backward()
+        return x.grad, torch.ones(1)
+
+    gradient, local = await trio.to_thread.run_sync(work)
+    assert (await lists(gradient), type(local)) == ([[2, 2]] * 6, torch.Tensor)
 
 
 @staged

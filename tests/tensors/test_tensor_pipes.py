@@ -4,12 +4,15 @@ import itertools
 import os
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import psutil
 import pytest
 import torch
 import trio
 from tensor_stage import lists, staged
+from torch.utils.data import DataLoader
 
 from monarch_trio import ActorError
 from monarch_trio.tensors import create_pipe, fetch_shard, no_mesh, remote
@@ -140,10 +143,26 @@ async def test_a_failure_comes_after_the_earlier_messages(mesh, how, complaint):
 
 @staged
 async def test_poison_reaches_the_child_and_its_error_the_end_of_the_block(mesh, tmp_path):
-    with mesh.slice(dp=0, tp=0).activate():
-        with pytest.raises(ActorError, match=r"(?s)pipe record\(\) failed.*ZeroDivisionError"):
-            async with create_pipe(record, tmp_path / "log") as pipe:
-                await pipe.send(torch.tensor(1) // 0)
+    complaint = r"(?s)pipe record\(\) failed.*ZeroDivisionError"
+    with mesh.slice(dp=0, tp=0).activate(), pytest.raises(ActorError, match=complaint):
+        async with create_pipe(record, tmp_path / "log") as pipe:
+            await pipe.send(torch.tensor(1) // 0)
+
+
+def load_in_the_background(pipe):
+    grid = torch.arange(4).view(2, 2)
+    rows = DataLoader([grid.T.contiguous().T if pipe.ranks["dp"] else grid], None, num_workers=1)
+    with ThreadPoolExecutor(1) as pool:
+        for row in rows:
+            pool.submit(pipe.send, (row, np.ones(2))).result()
+
+
+@staged
+async def test_a_child_may_have_workers_and_threads_and_its_own_strides(mesh):
+    with mesh.slice(tp=1).activate():
+        async with create_pipe(load_in_the_background) as pipe:
+            [(grid, array)] = [message async for message in pipe]
+    assert (await lists(grid.view(-1)), array.tolist()) == ([[0, 1, 2, 3]] * 2, [1, 1])
 
 
 @pytest.mark.parametrize(
@@ -168,5 +187,7 @@ async def test_a_pipe_that_cannot_work_is_refused(mesh):
         await create_pipe(echo, max_messages=0).__aenter__()
     with pytest.raises(TypeError, match=r"pipe\.send"):
         await create_pipe(echo, torch.ones(1)).__aenter__()
+    with pytest.raises(TypeError, match="plain function that sends"):
+        await create_pipe(lambda pipe: (yield)).__aenter__()
     with no_mesh.activate(), pytest.raises(RuntimeError, match="needs a mesh"):
         await create_pipe(echo).__aenter__()

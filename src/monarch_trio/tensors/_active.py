@@ -39,21 +39,15 @@ class _Follower(trio.abc.Instrument):
 
     def before_task_step(self, task: trio.lowlevel.Task) -> None:
         if task is self._task:
-            self.resume()
+            modes._push_mode(self._mode)
+            while self._above:
+                modes._push_mode(self._above.pop())
 
     def after_task_step(self, task: trio.lowlevel.Task) -> None:
-        if task is self._task:
-            self.suspend()
-
-    def resume(self) -> None:
-        modes._push_mode(self._mode)
-        while self._above:
-            modes._push_mode(self._above.pop())
-
-    def suspend(self) -> None:
         """Modes that the task entered later go too, so that they come back in the same order."""
-        while (mode := modes._pop_mode()) is not self._mode:
-            self._above.append(mode)
+        if task is self._task:
+            while (mode := modes._pop_mode()) is not self._mode:
+                self._above.append(mode)
 
 
 def _current_mode() -> _Mode | None:
@@ -72,11 +66,12 @@ def activate(mesh: DeviceMesh | None, dispatch: Callable[..., Any]) -> Iterator[
         mode = _current_mode()
         if mode is None and mesh is not None:
             mode = _Mode(dispatch)
-            follower = _Follower(mode)
-            trio.lowlevel.add_instrument(follower)
-            stack.callback(trio.lowlevel.remove_instrument, follower)
-            follower.resume()
-            stack.callback(follower.suspend)
+            if trio.lowlevel.in_trio_task():  # any other thread has torch's state to itself
+                follower = _Follower(mode)
+                trio.lowlevel.add_instrument(follower)
+                stack.callback(trio.lowlevel.remove_instrument, follower)
+            modes._push_mode(mode)
+            stack.callback(modes._pop_mode)
         if mode is not None:
             stack.callback(setattr, mode, "mesh", mode.mesh)
             mode.mesh = mesh

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from .._wire.payload import dumps_inline
-from . import _numbers
+from . import _numbers, _replay
 from ._kernels import CACHE_SIZE
 from ._layout import Layout
 from ._shapes import Argument, Plan, Traits, make_plan, traits_of
@@ -21,8 +21,11 @@ if TYPE_CHECKING:
 
 _aten = torch.ops.aten
 _DETACH = _aten.detach.default
+_EMPTY_LIKE = _aten.empty_like.default
 _LIFT = _aten.lift_fresh.default
+_ZEROS_WITHOUT_MEMORY = _aten._efficientzerotensor.default
 _NUMBERS = frozenset({bool, int, float, complex})
+_LOCAL = (Tensor, torch.Generator, torch.UntypedStorage)
 
 _plans: dict[tuple[Any, ...], Plan | None] = {}
 
@@ -35,7 +38,7 @@ class _Call:
     def __init__(self, traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         self.key: list[Any] = [traits, torch.get_default_dtype(), *kwargs]
         self.inputs: list[DistributedTensor] = []
-        self.strangers: list[Tensor | torch.Generator] = []
+        self.strangers: list[object] = []
         self.args = self._lower(args, traits.by_type.values())
         self.kwargs = kwargs
         if kwargs:
@@ -56,7 +59,7 @@ class _Call:
             elif kind is list:
                 key.append(len(arg))
                 arg = self._lower(arg, [by_type] * len(arg))
-            elif isinstance(arg, Tensor | torch.Generator):
+            elif isinstance(arg, _LOCAL):
                 self.strangers.append(arg)
             else:
                 key.append(arg)
@@ -73,21 +76,19 @@ def dispatch(
             return dispatch(op, args, kwargs, active)
     if op is _DETACH and type(args[0]) is DistributedTensor:
         return wrap(args[0]._handle)
+    if op is _ZEROS_WITHOUT_MEMORY:  # which crash the ops that a dispatch mode runs on them
+        op = _aten.zeros.default
     traits = traits_of(op)
     call = _Call(traits, args, kwargs)
     if call.inputs:
         mesh = common_mesh(traits.name, call.inputs)
-    elif active is not None and op is _LIFT:
-        return _from_data(args[0], active)
     elif active is not None and _is_factory(traits, call):
         mesh = active
     else:
-        return op(*args, **kwargs)
+        return _run_locally(op, args, kwargs, active)
     if call.strangers:
         args, kwargs = _adopt_strangers(traits, args, kwargs, mesh)
         call = _Call(traits, args, kwargs)
-    if traits.is_seeded:
-        _refuse_recomputation(traits, args, kwargs)
     plan = _plan(op, args, kwargs, tuple(call.key))
     if plan is None:
         if _numbers.are_known(call.inputs) and not traits.makes_tensors:
@@ -95,7 +96,8 @@ def dispatch(
         raise needs_data(traits.name if traits.makes_tensors else f"{traits.name} (as in .item())")
     if plan.reshaped:
         return _reshape(traits, plan, args, kwargs, call.inputs)
-    result = _issue(traits, plan, call, mesh)
+    draw = _prepare_draw(traits, args, kwargs, mesh) if traits.is_seeded else None
+    result = _issue(traits, plan, call, mesh, draw)
     if plan.is_arithmetic or plan.is_view or plan.written:
         _numbers.follow(op, args, kwargs, plan, call.inputs, result)
     return result
@@ -114,11 +116,12 @@ def _plan(
     return plan
 
 
-def _issue(traits: Traits, plan: Plan, call: _Call, mesh: DeviceMesh) -> Any:
+def _issue(traits: Traits, plan: Plan, call: _Call, mesh: DeviceMesh, draw: int | None) -> Any:
     inputs = call.inputs
     written = [inputs[index]._handle for index in plan.written]
+    verb = ("op",) if draw is None else ("replay", draw)
     operands = plan.kernel, call.args, call.kwargs
-    made = issue(mesh, traits.name, "op", *operands, outputs=plan.outputs, written=written)
+    made = issue(mesh, traits.name, *verb, *operands, outputs=plan.outputs, written=written)
     return _build(plan.result, inputs, iter(made))
 
 
@@ -144,7 +147,7 @@ def _reshape(
     _numbers.forget(inputs)
     for index, _ in plan.reshaped:  # detached tensors share a handle, and must not change with it
         inputs[index]._handle = dispatch(_aten.alias.default, [inputs[index]], {}, None)._handle
-    result = _issue(traits, plan, _Call(traits, args, kwargs), inputs[0].mesh)
+    result = _issue(traits, plan, _Call(traits, args, kwargs), inputs[0].mesh, None)
     for index, layout in plan.reshaped:
         tensor = inputs[index]
         tensor._handle.layout = layout
@@ -156,6 +159,20 @@ def _is_factory(traits: Traits, call: _Call) -> bool:
     device = call.kwargs.get("device")
     has_tensors = any(isinstance(stranger, Tensor) for stranger in call.strangers)
     return traits.makes_tensors and not has_tensors and (device is None or device.type != "meta")
+
+
+def _run_locally(
+    op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], active: DeviceMesh | None
+) -> Any:
+    """Run an op on local tensors, unless it is a factory that only looks like one."""
+    if active is not None and op is _LIFT:
+        return _from_data(args[0], active)
+    if active is not None and op is _EMPTY_LIKE and args[0].is_meta:  # as in Module.to_empty
+        model = op(*args, **kwargs | {"device": args[0].device})
+        options = {"dtype": model.dtype, "device": kwargs.get("device") or model.device}
+        geometry = list(model.shape), list(model.stride())
+        return dispatch(_aten.empty_strided.default, geometry, options, active)
+    return op(*args, **kwargs)
 
 
 def _from_data(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -173,7 +190,11 @@ def _from_data(tensor: Tensor, mesh: DeviceMesh) -> Tensor:
 def upload(tensors: Sequence[Tensor], mesh: DeviceMesh) -> list[DistributedTensor]:
     layouts = [Layout.of_copy(tensor) for tensor in tensors]
     snapshot = dumps_inline([tensor.detach() for tensor in tensors])
-    return issue(mesh, "copying data to the mesh", "load", snapshot, layouts, outputs=layouts)
+    made = issue(mesh, "copying data to the mesh", "load", snapshot, layouts, outputs=layouts)
+    for tensor, twin in zip(tensors, made, strict=True):
+        if tensor.is_cpu and not tensor.dim():  # such as the step count in a saved optimizer
+            twin._handle.value = tensor.detach().clone()
+    return made
 
 
 def _adopt_strangers(
@@ -189,6 +210,11 @@ def _adopt_strangers(
                 f"{traits.name} got a generator that is in the controller:"
                 " leave it out, and seed the ranks with mesh.manual_seed()"
             )
+        if isinstance(arg, torch.UntypedStorage):
+            raise TypeError(
+                f"{traits.name} cannot give a distributed tensor a storage of the controller's:"
+                " call torch.load inside `with no_mesh.activate():`, and then mesh.replicate()"
+            )
         if not isinstance(arg, Tensor) or type(arg) is DistributedTensor:
             return arg
         if arg.dim() or not arg.is_cpu or arg.requires_grad or name in traits.written:
@@ -200,13 +226,17 @@ def _adopt_strangers(
     }
 
 
-def _refuse_recomputation(traits: Traits, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-    """Activation checkpointing rewinds the controller's generator, which the ranks do not use."""
-    if torch._C._current_graph_task_id() < 0 or "backward" in traits.name:
-        return
-    named = dict(zip(traits.names, args, strict=False)) | kwargs
-    if "dropout_p" not in traits.names or named.get("dropout_p"):
-        raise RuntimeError(
-            f"{traits.name} cannot draw random numbers during backward(), since they would differ"
-            " from those of the forward pass: keep dropout out of checkpointed code"
-        )
+def _prepare_draw(
+    traits: Traits, args: Sequence[Any], kwargs: dict[str, Any], mesh: DeviceMesh
+) -> int | None:
+    """Return the name of the earlier draw that this random op is to repeat, if there is one."""
+    if "backward" in traits.name:
+        return None
+    if "dropout_p" in traits.names and not traits.bind(args, kwargs).get("dropout_p"):
+        return None
+    engine = mesh._engine
+    if _replay.is_recomputing():
+        return engine.draws.recall(traits.name)
+    if _replay.may_be_recomputed():
+        engine.outbox.put((mesh.region.ranks, "remember", engine.draws.record()))
+    return None

@@ -14,6 +14,7 @@ from ._collectives import Members
 from ._desk import halt
 from ._faults import Fault, Origin, trace_origin
 from ._outbox import Outbox, view
+from ._replay import Draws
 
 if TYPE_CHECKING:
     from .. import ProcMesh
@@ -29,6 +30,7 @@ class Engine:
         self.outbox = Outbox(workers)
         self.numbers = itertools.count()
         """Ids for shards, serial numbers for instructions and tickets for the desks."""
+        self.draws = Draws()
         self._workers = workers
         self._everyone = range(len(procs))
         self._groups: set[Members] = set()

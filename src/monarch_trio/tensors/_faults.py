@@ -3,6 +3,7 @@
 import linecache
 import os
 import sys
+from collections.abc import Iterator
 from types import FrameType
 from typing import TypeAlias
 
@@ -16,6 +17,7 @@ from .._wire.reports import ErrorReport
 Origin: TypeAlias = tuple[int, str, str, int]
 """An instruction's serial number, its name, and the file and line that issued it."""
 
+_FAULTS_PER_LINE = 100  # only one is raised, and a loop may fail at every step
 _LIBRARIES = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(__file__)) + os.sep,
@@ -50,6 +52,26 @@ class Fault:
         source = linecache.getline(filename, line).strip()
         quoted = f" (`{source}`)" if source else ""
         return ActorError(f"{what}, issued at {filename}:{line}{quoted},", self.point, self.report)
+
+
+class Untold:
+    """A rank's faults that the user has not heard of."""
+
+    def __init__(self) -> None:
+        self._lines: dict[object, dict[int, Fault]] = {}
+
+    def add(self, fault: Fault) -> None:
+        faults = self._lines.setdefault(fault.origin[1:], {})
+        if len(faults) < _FAULTS_PER_LINE:
+            faults.setdefault(fault.serial, fault)
+
+    def discard(self, serial: int) -> None:
+        for faults in self._lines.values():
+            faults.pop(serial, None)
+
+    def __iter__(self) -> Iterator[Fault]:
+        for faults in self._lines.values():
+            yield from faults.values()
 
 
 class Poisoned(Exception):

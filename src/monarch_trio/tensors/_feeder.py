@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import pickle
+import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, final
 
 import attrs
@@ -30,7 +31,7 @@ class End:
 
 @final
 class PipeEnd:
-    """What the function of a pipe gets, in its child process.
+    """What the function of a pipe gets, in its child process. Any thread may use it.
 
     Attributes:
         ranks: The coordinates of the rank that this process serves.
@@ -41,7 +42,15 @@ class PipeEnd:
         self.ranks = dict(point)
         self.sizes = dict(point.extent)
         self._feeder = feeder
-        self._run = context().run
+        self._context = context()
+        self._thread = threading.get_ident()
+        self._token = self._context._sender.node._token
+        self._receiving = threading.Lock()
+
+    def _run(self, async_fn: Callable[..., Awaitable[Any]], *args: object) -> Any:
+        if threading.get_ident() == self._thread:
+            return self._context.run(async_fn, *args)
+        return trio.from_thread.run(async_fn, *args, trio_token=self._token)
 
     def send(self, value: object) -> None:
         """Send a copy of `value`, once there is room. Its tensors become this rank's shards.
@@ -59,7 +68,8 @@ class PipeEnd:
             EOFError: The pipe's block has ended.
             ActorError: An op on which the shards depend has failed.
         """
-        message = self._run(self._feeder.take.call_one)
+        with self._receiving:
+            message = self._run(self._feeder.take.call_one)
         if message is None:
             raise EOFError("the pipe's block has ended")
         if isinstance(message, Fault):
@@ -113,9 +123,14 @@ class Feeder(Actor):
         context().nursery.start_soon(self._host, recipe, feeders.slice(**point), point)
 
     async def _host(self, recipe: bytes, me: Any, point: Point) -> None:
+        launch = this_host().spawn_procs(name=f"pipe of {point}" if point else "pipe")
         try:
-            async with this_host().spawn_procs() as proc, proc.spawn(self._key, _Child) as child:
-                self._end = await child.run.call_one(recipe, me, point)
+            async with launch as proc, proc.spawn(self._key, _Child) as child:
+                try:
+                    self._end = await child.run.call_one(recipe, me, point)
+                except trio.Cancelled:
+                    proc.kill()  # to wait out its grace period would use up this rank's own
+                    raise
                 self._changed.unpark_all()
         except (ActorError, MeshFailure) as failure:
             self._end = self._end or End(report_error(failure))
@@ -182,7 +197,9 @@ class Feeder(Actor):
 
     @endpoint(concurrent=True)
     async def close(self) -> Any:
-        """Let the child handle what it was sent. Return the end, if it has come to it."""
+        """Let the child handle what it was sent, and return. Give the end, if it comes to it."""
         self._closed = True
         await self._until(lambda: self._end or (not self._letters and self._handled == self._taken))
+        with trio.move_on_after(context()._sender.node.settings.grace):
+            await self._until(lambda: self._end)
         return self._end

@@ -26,11 +26,12 @@ from ._collectives import (
     plain,
 )
 from ._desk import Desk, Ticket
-from ._faults import Fault, Origin, Poisoned
+from ._faults import Fault, Origin, Poisoned, Untold
 from ._kernels import load_kernel
 from ._layout import Layout
 from ._parcels import join
 from ._promises import Promise
+from ._replay import Generators
 from ._routes import Route, position
 from ._shards import Shards
 
@@ -60,12 +61,24 @@ def _producing(make: Callable[..., Sequence[Tensor]]) -> Callable[..., None]:
     return produce
 
 
+def _unshared(results: Sequence[Tensor], arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Copy the results that are views of an argument or of each other, unknown to autograd."""
+    taken = {argument.untyped_storage() for argument in arguments}
+    unshared = []
+    for result in results:
+        storage = result.untyped_storage()
+        unshared.append(result.clone() if storage in taken else result)
+        taken.add(storage)
+    return unshared
+
+
 class Interpreter:
     def __init__(self, point: Point, device: torch.device, desk: Desk) -> None:
         self.shards = Shards(device)
         self.groups = Groups(point.rank)
         self.desk = desk
-        self.untold: dict[int, Fault] = {}
+        self.untold = Untold()
+        self._generators = Generators(device)
         self._point = point
         self._rank = point.rank
         self._origin: Origin
@@ -80,24 +93,34 @@ class Interpreter:
         if isinstance(error, Poisoned):
             return error.fault
         fault = Fault(self._origin, self._point, report_error(error))
-        return self.untold.setdefault(fault.serial, fault)
+        self.untold.add(fault)
+        return fault
 
     def free(self, shard_id: int) -> None:
         self.shards.free(shard_id)
 
     def mark_told(self, serials: Sequence[int]) -> None:
         for serial in serials:
-            self.untold.pop(serial, None)
+            self.untold.discard(serial)
             self.desk.told.discard(serial)
 
     def create_groups(self, groups: Sequence[Members]) -> None:
         self.groups.create(groups)
 
-    @_producing
-    def op(self, kernel: bytes, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    def _op(self, kernel: bytes, args: list[Any], kwargs: dict[str, Any]) -> list[Tensor]:
         if kwargs:
             kwargs = dict(zip(kwargs, self._resolve(list(kwargs.values())), strict=True))
         return load_kernel(kernel).run(self._resolve(args), kwargs)
+
+    op = _producing(_op)
+
+    def remember(self, draw: int) -> None:
+        self._generators.remember(draw)
+
+    @_producing
+    def replay(self, draw: int, *operands: Any) -> list[Tensor]:
+        """Run a random op on the numbers that it drew before."""
+        return self._generators.replay(draw, lambda: self._op(*operands))
 
     def _resolve(self, args: list[Any]) -> list[Any]:
         for index, arg in enumerate(args):
@@ -187,7 +210,9 @@ class Interpreter:
     def call(self, snapshot: bytes, inputs: Ids, promise: Promise | None) -> list[Tensor]:
         """Run a remote function. Without a promise, its result is dropped."""
         result = self.apply(self._origin, snapshot, inputs)
-        return [] if promise is None else promise.keep(result, self.shards)
+        if promise is None:
+            return []
+        return _unshared(promise.keep(result, self.shards), [self.shards[at] for at in inputs])
 
     def apply(self, origin: Origin, snapshot: bytes, inputs: Ids) -> Any:
         """Return what a remote function returns. If it raises, what it wrote to is poisoned."""
@@ -195,8 +220,8 @@ class Interpreter:
         tensors = [self.shards[shard_id].detach() for shard_id in inputs]
         versions = [tensor._version for tensor in tensors]
         try:
-            function, args, kwargs = join(snapshot, tensors)
-            return function(*args, **kwargs)
+            call, *arguments = join(snapshot, tensors)
+            return call(*arguments)
         except Exception as error:
             history = zip(inputs, tensors, versions, strict=True)
             if half_written := [at for at, tensor, then in history if tensor._version != then]:

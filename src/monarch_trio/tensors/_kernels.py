@@ -1,10 +1,11 @@
 """One torch op, as a rank runs it."""
 
+import contextlib
 import functools
 import importlib
 import operator
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import attrs
@@ -22,6 +23,16 @@ def leaves(value: Any) -> list[Any]:
     if isinstance(value, list | tuple) and type(value) is not Layout:
         return [leaf for item in value for leaf in leaves(item)]
     return [value]
+
+
+@contextlib.contextmanager
+def defaulting_to(dtype: torch.dtype) -> Iterator[None]:
+    usual = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(usual)
 
 
 @attrs.frozen(slots=False)
@@ -50,15 +61,11 @@ class Kernel:
         return op
 
     def run(self, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-        usual = torch.get_default_dtype()
-        if usual is self.default_dtype:
+        if torch.get_default_dtype() is self.default_dtype:
             result = self._op(*args, **kwargs)
         else:
-            torch.set_default_dtype(self.default_dtype)
-            try:
+            with defaulting_to(self.default_dtype):
                 result = self._op(*args, **kwargs)
-            finally:
-                torch.set_default_dtype(usual)
         flat = (result,) if type(result) is Tensor else leaves(result)
         if self.is_view:
             return [flat[at] for at in self.outputs]

@@ -44,15 +44,26 @@ class Outline:
         made = issue(mesh, what, "adopt", ticket, self.layouts, outputs=self.layouts)
         return join(self.snapshot, made)
 
+    def _kinds(self) -> list[str]:
+        return [f"Tensor({layout})" for layout in self.layouts]
+
     def sketch(self) -> object:
-        """Equal values need not have equal pickles, and the ranks can mend unequal strides."""
-        return join(self.snapshot, [f"Tensor({layout})" for layout in self.layouts])
+        return join(self.snapshot, self._kinds())
+
+    def matches(self, other: Outline) -> bool:
+        """The ranks can mend unequal strides, and equal values need not have equal pickles."""
+        if self.snapshot == other.snapshot:
+            return self._kinds() == other._kinds()
+        try:
+            return bool(self.sketch() == other.sketch())
+        except ValueError:  # as arrays raise
+            return False
 
 
 def agree(what: str, outlines: ValueMesh[Outline]) -> Outline:
     (first_point, first), *others = outlines.items()
     for point, other in others:
-        if other != first and not _are_equal(first.sketch(), other.sketch()):
+        if other != first and not first.matches(other):
             abridger = reprlib.Repr()
             abridger.maxstring = abridger.maxother = 100
             raise ValueError(
@@ -61,10 +72,3 @@ def agree(what: str, outlines: ValueMesh[Outline]) -> Outline:
                 f" and rank {point} gave {abridger.repr(other.sketch())}"
             )
     return first
-
-
-def _are_equal(one: object, other: object) -> bool:
-    try:
-        return bool(one == other)
-    except ValueError:  # as arrays raise
-        return False

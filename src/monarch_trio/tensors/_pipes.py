@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Any, Concatenate, Self, final
@@ -121,7 +122,8 @@ async def create_pipe(
     """Run ``function(pipe, *args, **kwargs)`` in a child beside each rank of the active mesh.
 
     A normal exit lets the children handle what they were sent, and raises an error of theirs that
-    has not been raised yet. Then they are ended.
+    has not been raised yet. A child that has not returned a grace period later is killed, as all
+    are at once if the block raises or is cancelled.
 
     Args:
         max_messages: How many messages may wait in each direction.
@@ -129,8 +131,8 @@ async def create_pipe(
     mesh = active_mesh()
     if mesh is None:
         raise RuntimeError("create_pipe() needs a mesh: call it inside `with mesh.activate():`")
-    if not callable(function) or is_async(function):
-        raise TypeError(f"create_pipe() takes a plain function, got {function!r}")
+    if not callable(function) or is_async(function) or inspect.isgeneratorfunction(function):
+        raise TypeError(f"create_pipe() takes a plain function that sends, got {function!r}")
     if max_messages < 1:
         raise ValueError(f"max_messages must be at least 1, got {max_messages}")
     recipe, tensors = split((function, args, kwargs), DistributedTensor, "create_pipe() argument")

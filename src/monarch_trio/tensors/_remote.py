@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar, final, overload
 
 import attrs
+import torch
 import trio
 
 from .._errors import ActorError
@@ -17,6 +18,7 @@ from .._runtime.interface import is_async
 from .._shape import ValueMesh
 from . import _numbers
 from ._active import active_mesh
+from ._kernels import defaulting_to
 from ._mesh import DeviceMesh
 from ._movement import note_writes
 from ._parcels import join, split
@@ -28,6 +30,28 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 _REMEDY = "give @remote a `propagate` function that returns tensors of the right shapes"
+
+
+@attrs.frozen
+class _Precision:
+    """The dtypes that were in force where a function was called."""
+
+    default: torch.dtype
+    autocast: dict[str, torch.dtype]
+
+    @classmethod
+    def current(cls) -> _Precision:
+        devices = filter(torch.is_autocast_enabled, ("cpu", "cuda"))
+        casts = {device: torch.get_autocast_dtype(device) for device in devices}
+        return cls(torch.get_default_dtype(), casts)
+
+    def call(self, function: Remote[..., R], args: Any, kwargs: Any) -> R:
+        with contextlib.ExitStack() as stack:
+            if torch.get_default_dtype() is not self.default:
+                stack.enter_context(defaulting_to(self.default))
+            for device, dtype in self.autocast.items():
+                stack.enter_context(torch.autocast(device, dtype))
+            return function.__wrapped__(*args, **kwargs)
 
 
 @attrs.frozen
@@ -111,11 +135,9 @@ class Remote(Generic[P, R]):
                 return self.__qualname__
         return Remote, (self.__wrapped__, None)
 
-    def _run(self, /, *args: Any, **kwargs: Any) -> R:
-        return self.__wrapped__(*args, **kwargs)
-
     def _bind(self, args: Any, kwargs: Any, *, narrow: bool = True) -> _Invocation:
-        snapshot, tensors = split((self._run, args, kwargs), DistributedTensor, self._what)
+        job = _Precision.current().call, self, args, kwargs
+        snapshot, tensors = split(job, DistributedTensor, self._what)
         active = active_mesh()
         mesh = common_mesh(self._what, tensors) if tensors else active
         if mesh is None:
@@ -136,7 +158,7 @@ class Remote(Generic[P, R]):
         invocation = self._bind(args, kwargs, narrow=False)
         tensors = invocation.tensors
         with faking([tensor._handle.layout for tensor in tensors]) as fakes:
-            example = self._work_out(*join(invocation.snapshot, fakes))
+            example = self._work_out(*join(invocation.snapshot, fakes)[1:])
         written = [tensor for tensor, fake in zip(tensors, fakes, strict=True) if fake._version]
         promise = Promise.of(example)
         refuse_gradients(self._what, tensors if promise.layouts else written)
@@ -144,11 +166,11 @@ class Remote(Generic[P, R]):
         note_writes(written)
         return result
 
-    def _work_out(self, function: Callable[..., object], args: Any, kwargs: Any) -> object:
+    def _work_out(self, twin: Remote[..., object], args: Any, kwargs: Any) -> object:
         if self._propagate is not None:
             return self._propagate(*args, **kwargs)
         try:
-            return function(*args, **kwargs)
+            return twin.__wrapped__(*args, **kwargs)
         except NEEDS_DATA as error:
             raise RuntimeError(f"{self._what} reads values, with {error}: {_REMEDY}") from error
         except Exception as error:

@@ -27,7 +27,8 @@ NEEDS_DATA = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutpu
 _ANY_SIZE = 1 << 56
 _NUMBER_TYPES = frozenset({"Tensor", "number", "Optional[number]", "List[number]"})
 _SIZED_BY_NUMBERS = ("aten::arange", "aten::range")
-_STAND_INS = {"aten._efficientzerotensor.default": "aten.zeros.default"}  # it has no memory
+# Told no, a transformer in eval mode keeps its padding instead of making a nested tensor.
+_IS_NESTABLE = torch.ops.aten._nested_tensor_from_mask_left_aligned.default
 
 
 @attrs.frozen
@@ -71,6 +72,9 @@ class Traits:
         # An optimizer's step size is new at every step, and would otherwise never be in the cache.
         self.by_type = {a.name: ignores and str(a.type) in _NUMBER_TYPES for a in schema.arguments}
 
+    def bind(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return dict(zip(self.names, args, strict=False)) | kwargs
+
 
 traits_of = functools.cache(Traits)
 
@@ -110,11 +114,11 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
         flat = [next(supply) if isinstance(leaf, Tensor) else leaf for leaf in flat]
         args, kwargs = pytree.tree_unflatten(flat, spec)
         try:
-            result = op(*args, **kwargs)
+            result = False if op is _IS_NESTABLE else op(*args, **kwargs)
         except NEEDS_DATA:
             return None
     traits = traits_of(op)
-    named = dict(zip(traits.names, args, strict=False)) | kwargs
+    named = traits.bind(args, kwargs)
     indices = {id(fake): index for index, fake in enumerate(fakes)}
     # Batch norm's schemas do not own up to what it writes.
     unlisted = {"running_mean", "running_var"} if named.get("training") else set()
@@ -124,8 +128,7 @@ def make_plan(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Pl
     rebinds = torch.Tag.inplace_view in op.tags
     template = _template(result, indices)
     outputs = {at: leaf for at, leaf in enumerate(leaves(template)) if type(leaf) is Layout}
-    name = _STAND_INS.get(traits.name, traits.name)
-    kernel = Kernel(name, _home(op), outputs, op.is_view, torch.get_default_dtype())
+    kernel = Kernel(traits.name, _home(op), outputs, op.is_view, torch.get_default_dtype())
     involved = [*layouts, *outputs.values(), *after.values()]
     return Plan(
         kernel=pickle.dumps(kernel),

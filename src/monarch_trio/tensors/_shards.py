@@ -52,6 +52,7 @@ class Shards:
                 f"the result has {actual}, but the controller worked out {layout}:"
                 " correct the propagate function"
             )
-        if actual == layout and tensor.device == self.place(layout.device):
+        is_placed = tensor.device == self.place(layout.device)
+        if actual == layout and is_placed and not tensor.is_inference():
             return tensor.detach()
         return self.allocate(layout).copy_(tensor.detach())

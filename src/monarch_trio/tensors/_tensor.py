@@ -137,6 +137,11 @@ class DistributedTensor(Tensor):
 
         return escort(*call)
 
+    def __copy__(self) -> Tensor:
+        twin = self.detach().requires_grad_(self.requires_grad)
+        vars(twin).update(vars(self))
+        return twin
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         attributes = {name: value for name, value in vars(self).items() if name != "_handle"}

@@ -41,7 +41,7 @@ class Worker(Actor):
     @endpoint
     def untold_faults(self) -> Any:
         """Return this rank's faults, and the serial numbers of those that its actors raised."""
-        return list(self._interpreter.untold.values()), self._interpreter.desk.told.copy()
+        return list(self._interpreter.untold), self._interpreter.desk.told.copy()
 
     def __cleanup__(self, exc: BaseException | None) -> None:
         self._interpreter.desk.close(context()._sender.node.mailboxes.by_mesh)
