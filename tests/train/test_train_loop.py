@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 import trio
 from shared_hosts import on_hosts
-from toy_trainers import Config, open_toy
+from toy_trainers import Config, Toy, open_toy
 
 from monarch_trio import ActorError, Restart, endpoint
 from monarch_trio.train import Checkpoints, StepTimeout, Trainer, open_training, recorded
@@ -101,13 +101,21 @@ async def test_metrics_stream_while_the_trainers_run_ahead(one_host, tmp_path, c
     assert last.endswith("loss=0.125, restarts=0]")
 
 
+class Predicting(Toy):
+    @endpoint
+    def predict(self):
+        with torch.no_grad():
+            return self.model(torch.ones(2, 6))
+
+
 @on_hosts
-async def test_calls_leave_the_random_state_and_the_mode_alone(one_host):
+async def test_careless_calls_leave_the_training_alone(one_host):
     async def weights(evaluating):
-        async with open_toy(one_host, Config(), ranks=2) as run:
-            async for _ in run.steps(4):
-                if evaluating:
+        async with open_toy(one_host, Config(), ranks=2, trainer=Predicting) as run:
+            async for step in run.steps(4):
+                if evaluating and step.number < 4:
                     await run.trainers.slice(ranks=0).evaluate.call_one()
+                    await run.trainers.predict.call()
             return (await run.trainers.everything.call()).values()
 
     assert await weights(True) == await weights(False)

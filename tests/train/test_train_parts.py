@@ -5,7 +5,9 @@ import dataclasses
 import itertools
 import os
 import pty
+import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,7 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from toy_trainers import Augmented
 
-from monarch_trio.train import Batches, Checkpoints, Step
+from monarch_trio.train import Batches, CheckpointError, Checkpoints, Step
 from monarch_trio.train._logs import Logs
 from monarch_trio.train._metrics import Ledger, as_numbers
 from monarch_trio.train._progress import Progress
@@ -139,6 +141,22 @@ def test_a_resumed_log_has_each_step_once_and_loses_nothing(tmp_path, content, a
     resume_log(path, 2, [(2, {}), (3, {'a\n"': float("nan")})])
     assert path.read_text("utf-8-sig").encode().split() == [ONE, TWO, b'{"step":3,"a\\n\\"":null}']
     assert (rest.read_bytes() if rest.exists() else None) == abandoned
+
+
+def test_a_full_disk_is_named_once(tmp_path):
+    (tmp_path / "log").write_bytes(THREE + b"\n")
+    (tmp_path / "log.abandoned").symlink_to("/dev/full")
+    with pytest.raises(CheckpointError, match=r"metrics to .*log\.abandoned.*No space left"):
+        resume_log(tmp_path / "log", 2, [])
+    assert (tmp_path / "log").read_bytes() == THREE + b"\n"
+    logs = Logs(Path("/dev/full"), None)
+    with pytest.raises(CheckpointError, match="No space left"), logs.opened():
+        logs.write([(1, {})])
+
+
+def test_a_controller_does_not_need_torch():
+    program = "import sys, monarch_trio.train; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_a_file_that_is_no_log_is_left_alone(tmp_path):

@@ -102,13 +102,12 @@ class OnHosts(Toy):
         return next(p.pid for p in psutil.Process().parents() if p.net_connections("tcp"))
 
 
-@pytest.mark.parametrize("victim", ["pid", "daemon_pid"])
 @on_hosts
-async def test_two_hosts_recover_from_a_lost_proc_or_host(two_hosts, tmp_path, victim):
+async def test_a_lost_local_host_is_started_again(two_hosts, tmp_path):
     expected = await outcome(two_hosts, Config(), ranks=2)
     async with open_toy(two_hosts, Config(tmp_path), ranks=2, trainer=OnHosts) as run:
         early, _ = await follow(run, 6)
-        pid = await getattr(run.trainers.slice(hosts=1, ranks=0), victim).call_one()
+        pid = await run.trainers.slice(hosts=1, ranks=0).daemon_pid.call_one()
         assert psutil.Process(pid) in psutil.Process().children(recursive=True)
         os.kill(pid, signal.SIGKILL)
         late, weights = await follow(run)

@@ -126,8 +126,10 @@ class Toy(Trainer):
 
     @endpoint
     def evaluate(self, count: int = 0) -> float:
-        """Careless: it draws random numbers, and leaves the model in the wrong mode."""
+        """Careless: it draws numbers, takes a batch, moves statistics and leaves the wrong mode."""
         self.reach("evaluate", count)
+        with torch.no_grad():
+            self.net(next(self.batches)[1] + self.jitter.random())
         self.net.eval()
         loader = torch.utils.data.DataLoader(Augmented(), 25, shuffle=True)
         with torch.no_grad():

@@ -136,5 +136,5 @@ class Batches(Iterator[Any]):
         return {"position": self._position}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self._position = state["position"]
-        self._batches = None
+        if self._position != state["position"]:  # or else the workers have read the right ones
+            self._position, self._batches = state["position"], None

@@ -17,6 +17,19 @@ class _Line(msgspec.Struct):
     step: int
 
 
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CheckpointError(f"cannot write the run's metrics to {path}: {error}") from None
+
+
+def _close(file: IO[bytes]) -> None:
+    with contextlib.suppress(OSError):  # what is still in its buffer has failed once already
+        file.close()
+
+
 class JsonLines:
     """One line for each step, in order, whatever has been interrupted and taken again."""
 
@@ -51,7 +64,8 @@ class JsonLines:
 
     def _move_tail(self, start: int) -> None:
         self._file.seek(start)
-        with self._path.with_name(f"{self._path.name}.abandoned").open("ab") as abandoned:
+        path = self._path.with_name(f"{self._path.name}.abandoned")
+        with _writing(path), path.open("ab") as abandoned:
             shutil.copyfileobj(self._file, abandoned)
             self._file.seek(-1, 2)
             if self._file.read() != b"\n":
@@ -60,8 +74,9 @@ class JsonLines:
 
     def write(self, rows: list[Row]) -> None:
         lines = ({"step": number, **metrics} for number, metrics in rows)
-        self._file.write(msgspec.json.Encoder().encode_lines(lines))
-        self._file.flush()
+        with _writing(self._path):
+            self._file.write(msgspec.json.Encoder().encode_lines(lines))
+            self._file.flush()
 
 
 class Logs:
@@ -84,11 +99,10 @@ class Logs:
             yield
 
     def _claim(self, path: Path) -> IO[bytes]:
-        try:
+        with _writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            file = self._stack.enter_context(path.open("a+b"))
-        except OSError as error:
-            raise CheckpointError(f"cannot write the run's metrics to {path}: {error}") from None
+            file = path.open("a+b")
+        self._stack.callback(_close, file)
         if not try_lock(file):
             raise CheckpointError(f"another run is using {path}")
         return file

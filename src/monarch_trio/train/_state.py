@@ -1,6 +1,7 @@
 """What a trainer's state is: the attributes that can be saved, and how each kind is put back."""
 
 import contextlib
+import copy
 import io
 import random
 from collections.abc import Iterator
@@ -9,14 +10,18 @@ from typing import Any
 import numpy as np
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from ._data import Batches
 from ._errors import CheckpointError
 from ._random import random_state, set_random_state
 from ._values import Values, is_stateful
 
 _GENERATORS = torch.Generator, random.Random, np.random.Generator, np.random.RandomState
+# After a forward pass without gradients, DDP would leave out the next broadcast of its buffers.
+_MODES = "training", "require_forward_param_sync"
 _DIFFERENCES_SHOWN = 3
 
 
@@ -112,8 +117,8 @@ class State:
         """Break the cycle through the hooks. A DataLoader freed in one waits 5 s per worker."""
         self._first_parts.clear()
 
-    def _first(self, kind: type) -> list[Any]:
-        return [part for part in self._first_parts.values() if isinstance(part, kind)]
+    def _first(self, *kinds: type) -> list[Any]:
+        return [part for part in self._first_parts.values() if isinstance(part, kinds)]
 
     def _submodules(self) -> list[nn.Module]:
         return [inner for module in self._first(nn.Module) for inner in module.modules()]
@@ -234,11 +239,19 @@ class State:
     def set_aside(self) -> Iterator[None]:
         """Keep calls that no replay would repeat from changing the course of the training."""
         randomness, settings = random_state(), self._settings()
-        modes = [(module, module.training) for module in self._submodules()]
+        modules = self._submodules()
+        norms = [module for module in modules if isinstance(module, _NormBase)]
+        parts = [*self._first(Batches, *_GENERATORS), *(b for n in norms for b in n.buffers())]
+        states = copy.deepcopy([_state_of(part) for part in parts])
+        modes = [
+            (m, name, getattr(m, name)) for m in modules for name in _MODES if hasattr(m, name)
+        ]
         yield
         set_random_state(randomness)
-        for module, training in modes:
-            module.training = training
+        for part, state in zip(parts, states, strict=True):
+            _load(part, state)
+        for module, name, value in modes:
+            setattr(module, name, value)
         if self._settings() != settings:
             raise RuntimeError(
                 f"an endpoint changed the optimizer's settings after step {self._step}, which a "
