@@ -107,14 +107,21 @@ class _Replies(AsyncIterator[Any]):
         self._target = target
         self._method = method
         self._request = request
+        self._turn = trio.Lock()
+        self.closed = False
 
     async def __anext__(self) -> Any:
-        await trio.lowlevel.checkpoint()
+        async with self._turn:
+            return await self._next()
+
+    async def _next(self) -> Any:
         request = self._request
-        if not request.answers:
-            if not request.waiting or request.on_late is not None:
-                raise StopAsyncIteration
+        if not request.answers and request.waiting and request.on_late is None:
             await request.wait(eager=True)
+        if self.closed:
+            raise trio.ClosedResourceError("the stream's block has ended")
+        if not request.answers:
+            raise StopAsyncIteration
         _, answer, bulk = request.answers[0]
         if not isinstance(answer, Reply):
             await self._target.raise_first_cause(self._method, request)
@@ -128,10 +135,12 @@ async def _stream(
 ) -> AsyncIterator[AsyncIterator[Any]]:
     request = await target.start(method, args, kwargs)
     del args, kwargs
+    replies = _Replies(target, method, request)
     try:
         await trio.lowlevel.cancel_shielded_checkpoint()
-        yield _Replies(target, method, request)
+        yield replies
     finally:
+        replies.closed = True
         target.abandon(method, request)
 
 

@@ -70,3 +70,6 @@ class Request:
         self.on_late = on_late
         while self.answers:
             on_late(self.answers.popleft())
+        if self._task is not None:  # a reader of a stream, outside its block
+            task, self._task = self._task, None
+            trio.lowlevel.reschedule(task)
