@@ -174,6 +174,7 @@ class Response(Inbox):
 
     def _answer(self, answer: wire.Answer, blob: Blob | None) -> None:
         self._mailbox.answer(self._letter, answer, blob)
+        self._letter.call.chain.clear()  # its callers no longer wait for what the endpoint does
         self.close()
 
     def close(self) -> None:
