@@ -23,6 +23,11 @@ def is_cancellation(error: BaseException) -> bool:
     return isinstance(error, trio.Cancelled)
 
 
+def is_unwinding(error: BaseException) -> bool:
+    """Any other exception that leaves the user's code, of whatever class, is an error of theirs."""
+    return is_cancellation(error) or isinstance(error, GeneratorExit)
+
+
 @asynccontextmanager
 async def open_hidden_nursery() -> AsyncIterator[trio.Nursery]:
     """Open a nursery that raises a lone exception bare, and groups only when there are several."""

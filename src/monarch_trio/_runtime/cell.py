@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import trio
 
 from .._errors import MeshFailure, describe_error, logger
-from .._nurseries import open_hidden_nursery
+from .._nurseries import is_unwinding, open_hidden_nursery
 from .._wire import messages as wire
 from .context import ActorInstance, Context, Sender, current
 from .engines import Engine, LoopEngine, ThreadEngine
@@ -93,7 +93,9 @@ class Cell:
                 if setup := getattr(self.actor, "__setup__", None):
                     await self._run_hook(setup)
                 answer = wire.Reply(self._spawn_id)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if is_unwinding(error):
+                raise
             self._obey_exit(error)
             answer = wire.Raised(self._spawn_id, report_user_error(error))
             self.abandon(error)
@@ -185,7 +187,9 @@ class Cell:
     def _failing_on_error(self, what: str) -> Iterator[None]:
         try:
             yield
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if is_unwinding(error):
+                raise
             self._obey_exit(error)
             self.fail(error, what)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import outcome
 import trio
 
-from .._nurseries import is_cancellation
+from .._nurseries import is_cancellation, is_unwinding
 from .._wire.messages import Dropped
 from .context import Context, current
 from .interface import Method
@@ -157,7 +157,7 @@ class LoopEngine(Engine):
             if scope.cancelled_caught:
                 cell.mailbox.answer(letter, Dropped(letter.call.id))
         except BaseException as error:
-            if is_cancellation(error) or isinstance(error, GeneratorExit):
+            if is_unwinding(error):
                 raise
             cell.on_error(letter, method, error)
         finally:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import attrs
 import trio
 
+from .._nurseries import is_unwinding
 from .._settings import Settings
 from .._shape import Point
 from .._transport.link import Blob, Link
@@ -253,7 +254,9 @@ class Node:
             if inspect.isawaitable(result):
                 result = await result
             payload, blob = self.codec.encode_value(_ANY_RESULT, result)
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
+            if is_unwinding(error):
+                raise
             if isinstance(error, SystemExit):
                 self.platform.exit(error)
             peer.answer(wire.Raised(invoke.id, report_user_error(error)))
