@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import re
 from typing import TYPE_CHECKING
 
 import trio
@@ -14,7 +15,9 @@ if TYPE_CHECKING:
     from .host import Host
 
 _LONGEST_LINE = 1 << 20
-_TAIL_LINES, _TAIL_WIDTH = 20, 500
+_KEPT_LINES, _TAIL_LINES, _TAIL_WIDTH = 400, 30, 500
+# After a fatal signal, Python lists each stack with the innermost frame first.
+_DEEP_STACK = re.compile(r'((?:^  File ".*", line \d+ in .*\n){6})(?:  File .*\n)+', re.MULTILINE)
 
 
 class Courier:
@@ -44,7 +47,7 @@ class ProcOutput:
         self._label = mesh_name, rank
         self._logs = logs
         self._unfinished: dict[Stream, bytearray] = {"stdout": bytearray(), "stderr": bytearray()}
-        self._tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
+        self._tail: collections.deque[str] = collections.deque(maxlen=_KEPT_LINES)
 
     def feed(self, stream: Stream, data: bytes) -> None:
         buffer = self._unfinished[stream]
@@ -62,12 +65,13 @@ class ProcOutput:
         for stream, buffer in self._unfinished.items():
             if buffer:
                 self._emit(stream, buffer)
-        return "\n".join(self._tail)
+        text = _DEEP_STACK.sub(r"\1  ...\n", "".join(f"{line}\n" for line in self._tail))
+        return "\n".join(text.splitlines()[-_TAIL_LINES:])
 
     def _emit(self, stream: Stream, data: bytearray) -> None:
         lines = data.decode(errors="backslashreplace").split("\n")
         if stream == "stderr":
-            self._tail += (line[:_TAIL_WIDTH] for line in lines[-_TAIL_LINES:])
+            self._tail += (line[:_TAIL_WIDTH] for line in lines[-_KEPT_LINES:])
         if self._logs != "off":
             output = wire.Output(*self._label, stream, lines, self._logs == "fold")
             self._courier.send(output, len(data) + 100)
