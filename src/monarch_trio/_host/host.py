@@ -46,6 +46,7 @@ class Host:
         self._handlers: dict[type, Callable[[str, Any], object]] = {
             wire.SpawnProcs: self.procs.spawn,
             wire.Protect: self.procs.protect,
+            wire.Condemn: self.procs.condemn,
             wire.Retire: self.procs.retire,
             wire.ReapProcs: functools.partial(self.start_task, self.procs.reap),
             wire.Expire: functools.partial(self.start_task, self.procs.expire),
@@ -80,6 +81,7 @@ class Host:
                     self.start_task(self._early_tasks.pop(0))
                 await self._ending.wait()
                 self.trunks.hang_up()
+                self.router.hang_up()
                 await self.procs.reap_all(None if self._graceful else "its controller is gone")
                 with trio.move_on_after(self.settings.terminate):
                     await self.trunks.wait_until_closed()

@@ -60,6 +60,12 @@ class Router:
         for data, attachment in held:
             link.send(data, attachment)
 
+    def hang_up(self) -> None:
+        """A controller that is here must learn of the host's loss, not of each death it brings."""
+        controller = self.terminals.get(wire.controller_placement(self._host.home).address(0))
+        if controller is not None and controller.link is not None:
+            controller.link.close()
+
     def poll(self) -> None:
         for terminal in list(self.terminals.values()):
             if terminal.link is not None:
