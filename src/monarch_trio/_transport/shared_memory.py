@@ -1,5 +1,6 @@
 """A pool of shared memory segments, since filling a used one is several times faster."""
 
+import functools
 import os
 import threading
 from collections.abc import Sequence
@@ -56,6 +57,23 @@ class SharedBlob:
     @property
     def view(self) -> memoryview:
         return self._segment.view[: self.size]
+
+
+class ParkedBlob:
+    """A copy that waits to be sent in ordinary memory, where it holds no descriptor."""
+
+    def __init__(self, blob: SharedBlob) -> None:
+        self._data = bytes(blob.view)
+
+    @functools.cached_property
+    def _segment(self) -> _Segment:
+        segment = _Segment(len(self._data))
+        segment.write(0, memoryview(self._data))
+        return segment
+
+    @property
+    def fd(self) -> int:
+        return self._segment.fd
 
 
 class SegmentPool:

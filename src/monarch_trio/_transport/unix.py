@@ -14,13 +14,14 @@ import socket
 import struct
 import threading
 import weakref
+from typing import TypeAlias
 
 import trio
 
 from .. import _linux
 from .._wire.framing import FrameSplitter, frame
 from .link import Arrival, Blob, Link, Receiver
-from .shared_memory import Lease, SharedBlob
+from .shared_memory import Lease, ParkedBlob, SharedBlob
 
 _PLAIN, _WITH_BLOB, _WITH_LINK, _RELEASE = range(4)
 _BLOB = struct.Struct("<QQ")  # lease number, size
@@ -32,6 +33,9 @@ _NO_SIGPIPE = int(socket.MSG_NOSIGNAL)
 _TRUNCATED = int(socket.MSG_CTRUNC)
 _CHUNK = 96 * 1024  # larger reads make malloc map new pages every time
 _RETRY_SECONDS = 0.01
+_WAITING_BLOBS = 64  # each holds a descriptor, and no credit bounds the number of replies
+
+_Attachment: TypeAlias = "SharedBlob | ParkedBlob | UnixLink | None"
 
 
 class _Forks:
@@ -70,8 +74,7 @@ class UnixLink:
         self._serving = trio.CancelScope()
 
         self._write_lock = threading.Lock()
-        self._backlog: collections.deque[tuple[bytes, SharedBlob | UnixLink | None]]
-        self._backlog = collections.deque()
+        self._backlog: collections.deque[tuple[bytes, _Attachment]] = collections.deque()
         self._backlog_changed = trio.lowlevel.ParkingLot()
         self._lease_numbers = itertools.count()
         self._leases: dict[int, Lease] = {}
@@ -126,12 +129,14 @@ class UnixLink:
             if not self.closed:
                 self._leases[number] = attachment.lease
             header = _BLOB.pack(number, attachment.size)
-            self._send(frame(_WITH_BLOB, header + frame_body), attachment)
+            crowded = min(len(self._backlog), len(self._leases)) > _WAITING_BLOBS
+            blob = ParkedBlob(attachment) if crowded else attachment
+            self._send(frame(_WITH_BLOB, header + frame_body), blob)
         else:
             assert isinstance(attachment, UnixLink)
             self._send(frame(_WITH_LINK, frame_body), attachment)
 
-    def _send(self, data: bytes, attachment: "SharedBlob | UnixLink | None") -> None:
+    def _send(self, data: bytes, attachment: _Attachment) -> None:
         # Writing at once, not from a task, means that a sender who goes on to block the loop,
         # say in a collective, has still been heard.
         with self._write_lock:
@@ -143,7 +148,7 @@ class UnixLink:
                 self._backlog.append((data[written:], None if written else attachment))
                 self._token.run_sync_soon(self._backlog_changed.unpark_all)
 
-    def _write(self, data: bytes, attachment: "SharedBlob | UnixLink | None") -> int:
+    def _write(self, data: bytes, attachment: _Attachment) -> int:
         """Return how many bytes need no further attention."""
         try:
             if attachment is None:
