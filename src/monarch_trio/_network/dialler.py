@@ -71,12 +71,16 @@ class Dialler:
         answered: list[tuple[Connection, DiallerHandshake]] = []
 
         async def attempt() -> None:
-            try:
-                with _deadline(self.settings.handshake):
-                    answered.append(await self._knock())
-                nursery.cancel_scope.cancel()
-            except Broken as failure:
-                self._note(failure)
+            # A dying peer may still accept the first. It refuses the second, which proves it gone.
+            for _ in range(2 if self.direct else 1):
+                try:
+                    with _deadline(self.settings.handshake):
+                        answered.append(await self._knock())
+                except Broken as failure:
+                    self._note(failure)
+                else:
+                    nursery.cancel_scope.cancel()
+                    return
 
         try:
             async with trio.open_nursery() as nursery:

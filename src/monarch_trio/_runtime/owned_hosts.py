@@ -91,7 +91,7 @@ class AttachedHosts(Owned):
         request = node.ask([node.identity.home], attach)
         try:
             await request.wait_for_all()
-            self.check_running()
+            await self._check_still_wanted()
         except BaseException:
             cause = node.new_cause("stopped", "attaching was called off")
             node.switchboard.daemon.send(wire.Lost(host, cause))
@@ -108,11 +108,15 @@ class AttachedHosts(Owned):
         self.hosts = (*self.hosts[:rank], info, *self.hosts[rank + 1 :])
         node.switchboard.peer(host)  # so that we hear of its loss
 
+    async def _check_still_wanted(self) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()  # a start that was called off is no error
+        self.check_running()
+
     async def _launch_daemon(self, rank: int, key: Key) -> Ticket:
         """The daemon lasts as long as its link to us."""
         if rank in self._daemons:
             await self._daemons[rank].aclose()
-        self.check_running()
+        await self._check_still_wanted()
         daemon = self._daemons[rank] = self.node.platform.start_daemon()
         urls, answered = list[str](), trio.Event()
 

@@ -1,0 +1,1 @@
+from pool_rig import cluster  # noqa: F401
