@@ -19,6 +19,8 @@ from .process import Exited, MortalWorker, TaskProcess
 
 
 class TaskPlatform:
+    in_process = True
+
     def __init__(self, process: TaskProcess) -> None:
         self.process = process
         self.pid = process.pid

@@ -27,7 +27,7 @@ from .._wire import messages as wire
 from .._workspace.description import Workspace, WorkspaceChanges
 from .handle import Launch, OwnedHandle
 from .proc_mesh import ProcMesh
-from .proc_options import Commands, bindings_for, command_for
+from .proc_options import BootstrapCommand, Commands, bindings_for, command_for
 
 if TYPE_CHECKING:
     from .._network.keys import Key
@@ -141,6 +141,11 @@ class HostMesh(OwnedHandle):
         """The labels that the daemon was given, for a mesh of one host."""
         return dict(self._only_host().labels)
 
+    @property
+    def is_fake_in_process(self) -> bool:
+        """Whether procs here are tasks of this process, as for `LocalAllocator` or a simulation."""
+        return self._node.platform.in_process
+
     def _only_host(self) -> wire.HostInfo:
         if len(self) > 1:
             raise ValueError(f"this is a fact of one host; slice the mesh {self.extent} first")
@@ -159,7 +164,7 @@ class HostMesh(OwnedHandle):
 
         It must be of the same minor version, and have this package installed.
         """
-        return self._view(self._region, os.fspath(path))
+        return self._view(self._region, BootstrapCommand(path).program)
 
     async def reattach(self) -> None:
         """Reach again, or start again, the hosts that were lost, for new procs to be spawned on.
@@ -231,34 +236,49 @@ class HostMesh(OwnedHandle):
             preload: Modules to import once, before the procs are forked. The default is torch, if
                 this process has imported it and there is no ``bootstrap``.
         """
-        node, inner = self._node, Extent.of({} if per_host is None else per_host)
+        inner = Extent.of({} if per_host is None else per_host)
+        extent = Extent(self.extent.labels + inner.labels, self.extent.sizes + inner.sizes)
+        return self._spawn_procs(extent, bootstrap, name, proc_bind, bootstrap_command, preload)
+
+    def _spawn_procs(
+        self,
+        extent: Extent,
+        bootstrap: Callable[[], object | Awaitable[object]] | None,
+        name: str | None,
+        proc_bind: Sequence[Mapping[str, str]] | None,
+        bootstrap_command: Commands,
+        preload: Sequence[str] | None,
+        own: Callable[..., OwnedProcs] = OwnedProcs,
+    ) -> Launch[ProcMesh]:
+        """The ranks of ``extent`` are dealt to the hosts in equal runs."""
+        node, per_host = self._node, extent.nelements // len(self)
         self._base()
-        if inner.nelements > _MOST_PROCS_ON_A_HOST:
-            raise ValueError(f"{inner} is more than {_MOST_PROCS_ON_A_HOST} procs on one host")
+        if per_host > _MOST_PROCS_ON_A_HOST:
+            raise ValueError(f"{extent} is more than {_MOST_PROCS_ON_A_HOST} procs on one host")
         if bootstrap is not None and not callable(bootstrap):
             raise TypeError(f"bootstrap must be a function, not {bootstrap!r}")
         if isinstance(preload, str) or not all(isinstance(each, str) for each in preload or ()):
             raise TypeError(f"preload takes a list of module names, not {preload!r}")
         if not isinstance(name, str | None):
             raise TypeError(f"name must be a str, not {name!r}")
-        extent = Extent(self.extent.labels + inner.labels, self.extent.sizes + inner.sizes)
-        bindings = bindings_for(proc_bind, inner.nelements)
+        bindings = bindings_for(proc_bind, per_host)
         specs = [
             wire.ProcSpec(
                 rank,
                 wire.pack_point(point := extent.point(rank)),
                 command_for(bootstrap_command, point, self._python),
-                bindings[rank % inner.nelements],
+                bindings[rank % per_host],
             )
             for rank in range(extent.nelements)
         ]
         code = node.codec.encode_code((run_bootstrap, (bootstrap,)), "the bootstrap function")
-        likely = ("torch",) if preload is bootstrap is None and "torch" in sys.modules else ()
+        plain = preload is None and bootstrap is None
+        likely = ("torch",) if plain and "torch" in sys.modules else ()
 
         def create(policy: Policy | None) -> tuple[Owned, ProcMesh]:
             node.check_usable()
             hosts = [self._hosts[rank] for rank in self._region.ranks]
-            placement = wire.Placement(node.new_id(), tuple(h.id for h in hosts), inner.nelements)
+            placement = wire.Placement(node.new_id(), tuple(h.id for h in hosts), per_host)
             order = wire.SpawnProcs(
                 0,
                 placement,
@@ -272,7 +292,7 @@ class HostMesh(OwnedHandle):
                 self._logs,
             )
             orders = {host.id: _order_for(order, at, host) for at, host in enumerate(hosts)}
-            owned = OwnedProcs(node, extent, orders, code, self._base(), policy)
+            owned = own(node, extent, orders, code, self._base(), policy)
             region = Region.whole(extent)
             return owned, ProcMesh(self, order.name, placement, region, order.restartable, owned)
 
@@ -327,14 +347,23 @@ def _order_for(order: wire.SpawnProcs, index: int, host: wire.HostInfo) -> wire.
     return msgspec.structs.replace(order, procs=procs, origin=origin)
 
 
-def join_controller(settings: Settings | None) -> AbstractAsyncContextManager[Controller]:
-    """Share the runtime of an enclosing block, so that the meshes of both can know each other."""
+def shared_controller(settings: Settings | None) -> Controller | None:
+    """The runtime of an enclosing block, if a new block with these settings can use it."""
     if (found := current.get(None)) is not None and found._sender.cell is None:
         node = found._sender.node
         usable = isinstance(node, Controller) and not node.closed and node.on_loop_thread()
         if usable and settings in (None, node.settings):
             assert isinstance(node, Controller)
-            return nullcontext(node)
+            return node
+    return None
+
+
+def join_controller(settings: Settings | None) -> AbstractAsyncContextManager[Controller]:
+    """Share the runtime of an enclosing block, so that the meshes of both can know each other."""
+    if not isinstance(settings, Settings | None):
+        raise TypeError(f"settings must be a Settings, not {settings!r}")
+    if (node := shared_controller(settings)) is not None:
+        return nullcontext(node)
     return open_controller(controller_platform.get(), settings or Settings())
 
 

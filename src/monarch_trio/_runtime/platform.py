@@ -33,6 +33,9 @@ class Worker(Protocol):
 
 
 class Platform(Protocol):
+    in_process: bool
+    """Whether processes are only tasks of one interpreter."""
+
     @property
     def blobs(self) -> BlobStore: ...
 

@@ -59,6 +59,7 @@ class ThreadWorker:
 
 
 class System:
+    in_process = False
     link_pair = staticmethod(link_pair)
     start_worker = ThreadWorker
 

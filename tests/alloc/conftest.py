@@ -1,0 +1,1 @@
+from served_hosts import serve  # noqa: F401
