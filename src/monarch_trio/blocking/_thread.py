@@ -16,28 +16,32 @@ from .._nurseries import is_cancellation
 
 T = TypeVar("T")
 
-
-def _closed() -> trio.ClosedResourceError:
-    return trio.ClosedResourceError("this portal is closed")
+# A signal that lands just before a wait, or on another thread, goes unseen until the wait ends.
+_SIGNAL_CHECK = 0.1
 
 
 class _Job:
     def __init__(self, async_fn: Callable[[], Awaitable[Any]], wake: Callable[[], object]) -> None:
-        self.scope = trio.CancelScope()
-        self.done = False
+        self.started = self.done = False
+        self._scope = trio.CancelScope()
         self._async_fn = async_fn
         self._wake = wake
         self._result: outcome.Outcome[Any] | None = None
 
     async def run(self) -> None:
         try:
-            with self.scope:
+            with self._scope:
                 self._result = outcome.Value(await self._async_fn())
         except BaseException as error:
             if is_cancellation(error):
                 raise
             self._result = outcome.Error(error)
         finally:
+            self.finish()
+
+    def cancel(self) -> None:
+        self._scope.cancel()
+        if not self.started:  # Ctrl-C came before it was handed over
             self.finish()
 
     def finish(self) -> None:
@@ -47,12 +51,18 @@ class _Job:
     def unwrap(self) -> Any:
         result, self._result = self._result, None  # no cycle through a traceback
         if result is None:
-            raise _closed()
+            raise trio.ClosedResourceError("this portal is closed")
         return result.unwrap()
 
     def discard(self) -> None:
         if isinstance(self._result, outcome.Error):
             logger.error("a call failed as it was interrupted", exc_info=self._result.error)
+
+
+def _block(job: _Job, woken: queue.SimpleQueue[None]) -> None:
+    while not job.done:
+        with contextlib.suppress(queue.Empty):
+            woken.get(timeout=_SIGNAL_CHECK)
 
 
 class TrioThread:
@@ -92,13 +102,12 @@ class TrioThread:
             raise RuntimeError("this code is already on the portal's Trio loop; use `await` here")
         woken: queue.SimpleQueue[None] = queue.SimpleQueue()
         job = _Job(async_fn, functools.partial(woken.put, None))
-        self._submit(job)
         try:
-            woken.get()
+            self._post(job, self._start, job)
+            _block(job, woken)
         except BaseException:
-            self._cancel(job)
-            if not job.done:
-                woken.get()
+            self._post(job, job.cancel)
+            _block(job, woken)
             job.discard()
             raise
         result: T = job.unwrap()
@@ -114,31 +123,26 @@ class TrioThread:
                 loop.call_soon_threadsafe(woken.set)
 
         job = _Job(async_fn, wake)
-        self._submit(job)
+        self._post(job, self._start, job)
         try:
             await woken.wait()
         except asyncio.CancelledError:
-            self._cancel(job)
+            self._post(job, job.cancel)
             await woken.wait()
             job.discard()
             raise
         result: T = job.unwrap()
         return result
 
-    def _submit(self, job: _Job) -> None:
-        if self.closed:
-            raise _closed()
-        try:
-            self._token.run_sync_soon(self._start, job)
-        except trio.RunFinishedError:
-            raise _closed() from None
+    def _post(self, job: _Job, function: Callable[..., object], *args: object) -> None:
+        if self.thread.is_alive():
+            with contextlib.suppress(trio.RunFinishedError):
+                return self._token.run_sync_soon(function, *args)
+        return job.finish()
 
     def _start(self, job: _Job) -> None:
         if self._stopping:
             job.finish()
         else:
+            job.started = True
             self._variables().copy().run(lambda: self.nursery.start_soon(job.run, name="portal"))
-
-    def _cancel(self, job: _Job) -> None:
-        with contextlib.suppress(trio.RunFinishedError):
-            self._token.run_sync_soon(job.scope.cancel)
