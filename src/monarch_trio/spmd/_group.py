@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import functools
 import gc
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import TYPE_CHECKING, Literal, TypeAlias, cast
 
 import attrs
 
-from .. import Actor, ProcMesh, current_rank, this_proc
+from .. import Actor, ProcMesh, current_rank, endpoint, this_proc
+from .._runtime.owned_actors import OwnedActors
 from ._rendezvous import setup_torch_elastic_env
 
 if TYPE_CHECKING:
@@ -61,14 +63,24 @@ def _enter(device: torch.device) -> None:
 class _Member(Actor):
     """Holds this proc's place in the group. Without async endpoints, it has a thread to block."""
 
-    def __init__(self, device_type: DeviceType | None, timeout: float | None) -> None:
+    def __init__(self, device_type: DeviceType | None) -> None:
+        import torch.distributed as dist
+
+        if dist.is_initialized():
+            raise RuntimeError("this proc is already in a process group, and torch allows one")
+        self._device = _choose_device(device_type)
+
+    async def __setup__(self) -> None:
+        _enter(self._device)  # for the actors that live on the loop
+
+    @endpoint
+    def join(self, timeout: float | None) -> None:
+        """Unlike a constructor, a cancelled call starts on all ranks or none, so none is stuck."""
         import torch.distributed as dist
         from torch.distributed.device_mesh import init_device_mesh
 
         global _membership
-        if dist.is_initialized():
-            raise RuntimeError("this proc is already in a process group, and torch allows one")
-        device = _choose_device(device_type)
+        device = self._device
         _enter(device)
         limit = None if timeout is None else datetime.timedelta(seconds=timeout)
         dist.init_process_group(_BACKENDS[device.type], timeout=limit)
@@ -98,7 +110,8 @@ async def open_process_group(
 ) -> AsyncIterator[None]:
     """Make `procs` the default ``torch.distributed`` group, and destroy it when the block ends.
 
-    Spawn the actors that use the group inside the block, so that they end first.
+    Spawn the actors that use the group inside the block, so that they end first. If `procs` has
+    the policy ``Restart(..., all_ranks=True)``, the group is formed again before they restart.
 
     Args:
         device_type: ``"cuda"`` gives each rank a GPU and NCCL, and ``"cpu"`` gloo alone. The
@@ -108,8 +121,21 @@ async def open_process_group(
     if device_type is not None and device_type not in _BACKENDS:
         raise ValueError(f"device_type must be 'cpu', 'cuda' or None, got {device_type!r}")
     await setup_torch_elastic_env(procs)
-    async with procs.spawn("process_group", _Member, device_type, timeout):
+    async with procs.spawn("process_group", _Member, device_type) as members:
+        await members.join.call(timeout)
+        rejoin = functools.partial(_rejoin, procs, members, timeout)
+        cast(OwnedActors, members._owned).after_restart = rejoin
         yield
+
+
+async def _rejoin(procs: ProcMesh, members: _Member, seconds: float | None) -> None:
+    if not ((owned := procs._base()) and owned.restarts_all_ranks):
+        raise RuntimeError(
+            "a process group cannot take back single ranks; "
+            "have the owner of its procs open it, and give them Restart(..., all_ranks=True)"
+        )
+    await setup_torch_elastic_env(procs)
+    await members.join.call(seconds)
 
 
 def _current() -> _Membership:
