@@ -19,6 +19,8 @@ else:
 P = ParamSpec("P")
 R = TypeVar("R")
 
+_MESH_ATTRIBUTES = {*dir(ActorMesh), "_owned", "_region", "_target"}
+
 
 class Actor(_Base):
     """Subclass this, and mark methods with `endpoint`.
@@ -35,6 +37,12 @@ class Actor(_Base):
     """
 
     __slots__ = ()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in cls.__mro__:
+            for name, member in vars(base).items():
+                _check_member(base, name, member)
 
     @classmethod
     def _accepts_(cls, value: object) -> bool:
@@ -98,14 +106,22 @@ def _check(function: Any, concurrent: bool, explicit_response_port: bool) -> Non
     if not inspect.isfunction(function):
         raise TypeError(f"@endpoint goes on an ordinary method, not on {function!r}")
     name, body = function.__qualname__, inspect.unwrap(function)
-    if function.__name__ in dir(ActorMesh):
-        raise TypeError(
-            f"{name} cannot be an endpoint: every mesh has an attribute {function.__name__!r}; "
-            "give it another name"
-        )
     if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
         raise TypeError(f"{name} is a generator; to stream values, take a Port and send to it")
     if concurrent and not is_async(function):
         raise TypeError(f"{name} must be `async def` to be concurrent")
-    if explicit_response_port and len(inspect.signature(function).parameters) < 2:
+    parameters = inspect.signature(function).parameters
+    if not parameters:
+        raise TypeError(f"{name} needs a parameter for self")
+    if explicit_response_port and len(parameters) < 2:
         raise TypeError(f"{name} needs a parameter for its response port, after self")
+
+
+def _check_member(cls: type, name: str, member: object) -> None:
+    if isinstance(member, staticmethod | classmethod) and hasattr(member.__func__, MARK):
+        raise TypeError(f"@endpoint goes on an ordinary method, not on {member!r}")
+    if name in _MESH_ATTRIBUTES and hasattr(member, MARK):
+        raise TypeError(
+            f"{cls.__qualname__}.{name} cannot be an endpoint: "
+            f"every mesh has an attribute {name!r}; give it another name"
+        )

@@ -1,5 +1,6 @@
 """How procs are started: their command, and the CPUs and memory that they are bound to."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Self, TypeAlias
@@ -19,9 +20,17 @@ _BINDING_FIELDS = {
 }
 
 
+def _program(program: str | os.PathLike[str]) -> str:
+    if not (path := os.fspath(program)):
+        raise ValueError("a command needs a program")
+    return _arguments([path])[0]
+
+
 def _arguments(args: Sequence[str]) -> tuple[str, ...]:
     if isinstance(args, str) or not all(isinstance(each, str) for each in args):
         raise TypeError(f"args must be a list of strings, not {args!r}")
+    if "\0" in "".join(args):
+        raise ValueError(f"a command cannot hold a NUL character: {args!r}")
     return tuple(args)
 
 
@@ -42,7 +51,7 @@ class BootstrapCommand:
     Procs that have the same command are forked from one run of it.
     """
 
-    program: str = attrs.field(converter=str)
+    program: str = attrs.field(converter=_program)
     args: tuple[str, ...] = attrs.field(default=HOST_ARGUMENTS, converter=_arguments)
     env: dict[str, str] = attrs.field(factory=dict, converter=_environment)
     """Added to the environment that the procs would have had."""
@@ -61,7 +70,9 @@ Commands: TypeAlias = BootstrapCommand | Callable[[Point], BootstrapCommand] | N
 
 
 def command_for(commands: Commands, point: Point, python: str | None) -> Command:
-    command = commands(point) if callable(commands) else commands or default_bootstrap_cmd()
+    if commands is None:
+        commands = default_bootstrap_cmd()
+    command = commands(point) if callable(commands) else commands
     if not isinstance(command, BootstrapCommand):
         raise TypeError(f"bootstrap_command must be, or give, a BootstrapCommand: {command!r}")
     return Command(
@@ -74,7 +85,7 @@ def command_for(commands: Commands, point: Point, python: str | None) -> Command
 def bindings_for(proc_bind: Sequence[Mapping[str, str]] | None, per_host: int) -> list[Binding]:
     if proc_bind is None:
         return [Binding()] * per_host
-    if isinstance(proc_bind, Mapping) or len(proc_bind) != per_host:
+    if len(proc_bind) != per_host or not all(isinstance(each, Mapping) for each in proc_bind):
         raise ValueError(
             f"proc_bind needs a list with one dict for each of a host's {per_host} procs, "
             f"got {proc_bind!r}"
