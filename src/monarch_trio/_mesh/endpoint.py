@@ -7,7 +7,7 @@ import contextvars
 import functools
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Any, Generic, Literal, NoReturn, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, TypeVar
 
 import trio
 
@@ -87,11 +87,13 @@ class Endpoint(Generic[P, R]):
         result: R = await call_and_keep(self._target, self._method, args, kwargs)
         return result
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> NoReturn:
-        name = self._method.name
-        raise TypeError(
-            f"say how to send it: {name}.call(...), .call_one, .choose, .cast or .stream"
-        )
+    if not TYPE_CHECKING:  # to which an endpoint is not callable, so that it finds the mistake
+
+        def __call__(self, /, *args, **kwargs):
+            name = self._method.name
+            raise TypeError(
+                f"say how to send it: {name}.call(...), .call_one, .choose, .cast or .stream"
+            )
 
     def __repr__(self) -> str:
         return f"<Endpoint {self._method.signature.label} of {self._target.mesh.name!r}>"
