@@ -2,14 +2,6 @@ import pytest
 from core_support import Program
 from shared_hosts import one_host  # noqa: F401
 
-from monarch_trio import HostMesh
-
-
-@pytest.fixture
-async def hosts():
-    async with HostMesh.local() as hosts:
-        yield hosts
-
 
 @pytest.fixture
 def program(tmp_path):

@@ -64,7 +64,7 @@ async def test_hosts_procs_and_actors_share_the_algebra(one_host):
             assert mesh.sizes == mesh.extent == {"a": 2, "b": 2}
             assert mesh.slice(a=0) == mesh.slice(a=-2) != mesh.slice(a=1)
             assert len({mesh, mesh.slice(), mesh.flatten("n")}) == 2
-            with pytest.raises(ValueError, match="{a: 2, b: 2}"):
+            with pytest.raises(ValueError, match="a: 2, b: 2"):
                 mesh.slice(c=0)
         assert (await some.run.call(current_rank)).values() == [{"x": 0}, {"x": 1}]
 
@@ -73,7 +73,7 @@ async def test_hosts_procs_and_actors_share_the_algebra(one_host):
 async def test_call_one_needs_one_rank(one_host):
     async with spawned(one_host, count=2) as mesh:
         assert await mesh.slice(gpus=slice(1, 2)).run.call_one(rank_at_spawn) == 1
-        with pytest.raises(ValueError, match="needs a mesh of one rank, not {gpus: 2}"):
+        with pytest.raises(ValueError, match=r"needs a mesh of one rank, not \{gpus: 2"):
             await mesh.note.call_one("sent")
         assert (await mesh.recall.call()).values() == [[], []]
 
@@ -113,10 +113,13 @@ async def test_tasks_may_share_the_replies_of_a_stream(one_host):
         seen.extend(await drain(replies))
 
     seen = []
-    async with spawned(one_host, count=3) as mesh:
-        async with mesh.rank.stream() as replies, trio.open_nursery() as nursery:
-            for _ in range(4):
-                nursery.start_soon(take, replies)
+    async with (
+        spawned(one_host, count=3) as mesh,
+        mesh.rank.stream() as replies,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(4):
+            nursery.start_soon(take, replies)
     assert sorted(seen) == [0, 1, 2]
 
 

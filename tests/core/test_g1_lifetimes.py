@@ -15,7 +15,15 @@ from core_actors import Mortal, Probe, start_stray
 from core_support import descendants, drain, is_gone, procs_on, spawned
 from shared_hosts import on_hosts
 
-from monarch_trio import Actor, ActorError, HostMesh, MeshFailure, current_rank, open_port, this_host
+from monarch_trio import (
+    Actor,
+    ActorError,
+    HostMesh,
+    MeshFailure,
+    current_rank,
+    open_port,
+    this_host,
+)
 
 WAYS_OUT = ["return", "exception", "cancellation"]
 # The promise is 2 s. This leaves room for a loaded machine, and is far below any stray's sleep.
@@ -159,7 +167,7 @@ def test_g1_one_ctrl_c_gives_one_plain_keyboard_interrupt(program, moment):
 
 
 @pytest.mark.parametrize("checkpoints", [0, 1, 3, 8, 20])
-async def test_g1_cancelling_the_first_steps_leaves_nothing(checkpoints):
+async def test_g1_cancelling_the_first_steps_leaves_nothing(mesh_backend, checkpoints):
     async def open_everything():
         async with HostMesh.local() as hosts, spawned(hosts, count=2):
             await trio.sleep_forever()
@@ -206,19 +214,18 @@ async def test_g1_a_failed_start_names_its_rank_and_undoes_the_others(one_host, 
 
 async def test_g1_actors_live_without_a_handle_until_their_owner_ends(hosts):
     port, receiver = open_port()
-    async with trio.open_nursery() as nursery:
-        async with procs_on(hosts) as procs:
-            mesh = await procs.spawn("kept", Mortal, port).start(nursery)
-            note = mesh.note
-            del mesh
-            gc.collect()
-            await note.call("alive")
-            del note
-            gc.collect()
-            async with procs.spawn("later", Probe) as later:
-                await later.echo.call(None)
-            with pytest.raises(trio.WouldBlock):
-                receiver.receive_nowait()
+    async with trio.open_nursery() as nursery, procs_on(hosts) as procs:
+        mesh = await procs.spawn("kept", Mortal, port).start(nursery)
+        note = mesh.note
+        del mesh
+        gc.collect()
+        await note.call("alive")
+        del note
+        gc.collect()
+        async with procs.spawn("later", Probe) as later:
+            await later.echo.call(None)
+        with pytest.raises(trio.WouldBlock):
+            receiver.receive_nowait()
     assert await drain(receiver) == [("kept", None, ["alive"])]
 
 

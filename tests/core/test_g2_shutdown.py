@@ -113,7 +113,9 @@ async def test_g2_a_stopping_actor_refuses_new_messages_from_outside(hosts):
 
 
 @on_both_engines
-async def test_g2_a_normal_exit_has_no_deadline_and_says_what_it_waits_for(cls, caplog):
+async def test_g2_a_normal_exit_has_no_deadline_and_says_what_it_waits_for(
+    mesh_backend, cls, caplog
+):
     async with (
         HostMesh.local(settings=Settings(grace=0.1, terminate=0.1, patience=0.2)) as hosts,
         spawned(hosts, cls, count=2) as mesh,
@@ -194,7 +196,7 @@ async def test_g2_an_actor_that_ignores_sigterm_is_killed_and_reaped(caplog):
     assert caplog.text.count("killed by SIGKILL") == 1
 
 
-async def test_g2_a_def_body_that_outlasts_its_grace_costs_the_proc_mesh():
+async def test_g2_a_def_body_that_outlasts_its_grace_costs_the_proc_mesh(mesh_backend):
     async def abandon_a_sleeper(procs):
         async with procs.spawn("sleeper", ThreadProbe) as sleeper:
             await start_spinning(sleeper, lambda: time.sleep(600))
@@ -237,7 +239,9 @@ async def test_g2_every_step_of_the_way_down_is_bounded(where):
                 pass
 
 
-async def test_g2_in_the_controllers_own_process_exit_waits_and_logs(caplog, tmp_path):
+async def test_g2_in_the_controllers_own_process_exit_waits_and_logs(
+    mesh_backend, caplog, tmp_path
+):
     def sleep():
         while not (tmp_path / "wake").exists():
             time.sleep(0.01)
@@ -261,9 +265,8 @@ async def test_g2_kill_runs_no_cleanup(one_host, tmp_path):
         def __cleanup__(self, exc):
             (tmp_path / "cleaned").touch()
 
-    async with procs_on(one_host) as procs:
-        async with procs.spawn("tidy", Tidy) as tidy:
-            pid = await start_spinning(tidy, lambda: hold_the_gil(600))
-            procs.kill()
+    async with procs_on(one_host) as procs, procs.spawn("tidy", Tidy) as tidy:
+        pid = await start_spinning(tidy, lambda: hold_the_gil(600))
+        procs.kill()
     assert is_gone(pid)
     assert list(tmp_path.iterdir()) == []

@@ -1,8 +1,10 @@
 """G3: no error is lost, and none is told twice."""
 
+import copy
 import ctypes
 import os
 import pickle
+import re
 import resource
 import signal
 import socket
@@ -12,7 +14,7 @@ import threading
 import pytest
 import trio
 import trio.testing
-from core_actors import Probe, wait_at_gate
+from core_actors import Probe, ThreadProbe, wait_at_gate
 from core_support import on_both_engines, procs_on, spawned
 from shared_hosts import on_hosts
 
@@ -174,8 +176,7 @@ async def test_g3_a_cast_that_fails_as_its_block_ends_is_not_lost(hosts):
 
 
 @pytest.mark.parametrize("where", ["__init__", "__setup__", "background", "__cleanup__"])
-@on_hosts
-async def test_g3_a_base_exception_in_any_hook_is_the_actors_alone(one_host, where):
+async def test_g3_a_base_exception_in_any_hook_is_the_actors_alone(hosts, where):
     class Odd(BaseException):
         pass
 
@@ -203,7 +204,7 @@ async def test_g3_a_base_exception_in_any_hook_is_the_actors_alone(one_host, whe
                 raise Odd
 
     expected = ActorError if where in ("__init__", "__setup__") else MeshFailure
-    async with procs_on(one_host) as remote:
+    async with procs_on(hosts) as remote:
         for procs in (remote, this_proc()):
             with pytest.raises(expected) as caught:
                 async with procs.spawn("thrower", Thrower):
@@ -257,12 +258,43 @@ async def test_g3_a_death_gives_host_rank_pid_status_and_last_words(one_host, cl
     assert failure.exception is failure.__context__ is None
 
 
+@pytest.mark.parametrize("ending", [SystemExit(3), ValueError("bad batch")], ids=repr)
+@on_hosts
+async def test_g3_the_rank_that_left_a_collective_leads_the_report(one_host, ending, tmp_path):
+    def step():
+        import torch.distributed as dist
+
+        rank = current_rank().rank
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
+        dist.barrier()
+        if rank == 1:
+            raise ending
+        dist.all_reduce(sys.modules["torch"].ones(1))
+
+    async def train():
+        async with (
+            procs_on(one_host, 3, preload=["torch.distributed"]) as procs,
+            procs.spawn("trainers", ThreadProbe) as mesh,
+        ):
+            try:
+                await mesh.run.call(step)
+            except ActorError:
+                procs.kill()  # the others are still waiting
+                raise
+
+    with pytest.raises((MeshFailure, ActorError)) as caught:
+        await train()
+    words = "exited with status 3" if isinstance(ending, SystemExit) else "ValueError: bad batch"
+    assert re.search(f"rank gpus=1/3.*: {words}$", caught.value.headline)
+
+
 async def test_g3_the_block_is_cancelled_first_and_one_failure_leaves_it(hosts):
     seen = []
 
     async def wait_for(mesh):
         try:
-            await mesh.act_concurrently.call(lambda _: trio.sleep_forever())
+            await mesh.act_concurrently.call(lambda _: trio.Event().wait())
         except BaseException as error:
             seen.append(type(error))
             raise
@@ -332,7 +364,8 @@ async def test_g3_a_failure_climbs_through_an_actor_that_owns_the_mesh(hosts):
     ],
     ids=repr,
 )
-async def test_g3_what_the_block_raises_comes_out_as_it_went_in(error):
+async def test_g3_what_the_block_raises_comes_out_as_it_went_in(mesh_backend, error):
+    error = copy.copy(error)
     with pytest.raises(type(error)) as caught:
         async with HostMesh.local() as hosts, spawned(hosts):
             raise error

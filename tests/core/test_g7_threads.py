@@ -97,5 +97,5 @@ async def test_g7_per_thread_state_outlasts_a_long_idle_time(one_host):
             return self.local.value, torch.is_grad_enabled()
 
     async with spawned(one_host, Evaluator, preload=["torch"]) as evaluator:
-        await trio.sleep(11)  # Trio's pooled threads, and a pool's children, end after 10 s
+        await trio.sleep(15)  # Trio's pooled threads, and a pool's children, end after 10 s
         assert await evaluator.state.call_one() == ("kept", False)
