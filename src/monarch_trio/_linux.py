@@ -1,13 +1,17 @@
 """The calls that only Linux has."""
 
+import contextlib
 import ctypes
+import fcntl
 import mmap
 import os
 import platform
 import signal
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
@@ -23,6 +27,11 @@ _libc.mmap.argtypes = (
 )
 _libc.munmap.argtypes = (ctypes.c_void_p, ctypes.c_size_t)
 
+# Conda's Pythons are built against old headers, and lack this, `pidfd_open` and `memfd_create`.
+TCP_NOTSENT_LOWAT = 25
+
+_PIDFD_OPEN = 434
+_MFD_CLOEXEC = 1
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _MAP_FAILED = ctypes.c_void_p(-1).value
@@ -61,21 +70,52 @@ def children() -> set[int]:
 
 async def wait_for_exit(pid: int) -> None:
     """Wait until a process has exited, and leave it unreaped."""
-    try:
-        fd = os.pidfd_open(pid)
-    except ProcessLookupError:
-        return
+    if (fd := _libc.syscall(_PIDFD_OPEN, pid, 0)) < 0:
+        if isinstance(error := _last_error("pidfd_open"), ProcessLookupError):
+            return
+        raise error
     try:
         await trio.lowlevel.wait_readable(fd)
     finally:
         os.close(fd)
 
 
-def anonymous_file(size: int) -> int:
+class Usage(NamedTuple):
+    memory: int
+    """Resident bytes."""
+    cpu_seconds: float
+    age: float
+
+
+def usage_of(pid: int) -> Usage:
+    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    user, system, born = (int(fields[at]) / os.sysconf("SC_CLK_TCK") for at in (11, 12, 19))
+    age = time.clock_gettime(time.CLOCK_BOOTTIME) - born
+    return Usage(int(fields[21]) * mmap.PAGESIZE, user + system, age)
+
+
+def anonymous_file(size: int, name: str = "monarch_trio") -> int:
     """Open shared memory that has no name to leave behind and is not limited by /dev/shm."""
-    fd = os.memfd_create("monarch_trio")
+    fd: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
+    if fd < 0:
+        raise _last_error("memfd_create")
     os.ftruncate(fd, size)
     return fd
+
+
+def open_anonymous_log(name: str) -> int:
+    fd = anonymous_file(0, name)
+    fcntl.fcntl(fd, fcntl.F_SETFL, os.O_APPEND)
+    return fd
+
+
+def find_anonymous_log(pid: int, name: str) -> Path | None:
+    """Return a path through which to read and empty another process's log."""
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):  # closed meanwhile
+            if os.readlink(path) == f"/memfd:{name} (deleted)":
+                return path
+    return None
 
 
 def map_file(

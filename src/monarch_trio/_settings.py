@@ -33,6 +33,9 @@ class Settings:
     launch: float = attrs.field(default=120.0, validator=_positive)
     """How long SSH or Slurm may take to start a daemon, and it or its job may then lie unused."""
 
+    probe: float = attrs.field(default=1.0, validator=_positive)
+    """How long a proc may take to answer the admin view before that shows it as stuck."""
+
     window: int = attrs.field(default=4 << 20, validator=_positive)
     """What one sender may have queued for one actor or port before it waits."""
 

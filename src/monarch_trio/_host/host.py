@@ -13,6 +13,7 @@ import trio
 
 from .._settings import Settings
 from .._wire import messages as wire
+from .census import dump_stacks, take_census
 from .lanes import Parcel
 from .procs import Procs
 from .router import Router
@@ -56,6 +57,8 @@ class Host:
             wire.Lost: lambda _, lost: self.trunks.lose(lost.host, lost.cause),
             wire.Flush: functools.partial(self.start_task, self._on_flush),
             wire.Reply: self._on_reply,
+            wire.Census: functools.partial(take_census, self),
+            wire.DumpStacks: functools.partial(self.start_task, dump_stacks, self),
             wire.CountControllers: self._count_controllers,
             wire.Consult: lambda source, question: daemon.duty.answer(self, source, question),
             wire.OpenWorkspace: self.workspace.open,

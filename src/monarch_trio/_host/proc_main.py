@@ -23,6 +23,7 @@ from .._runtime.system import System
 from .._transport.unix import UnixLink
 from .._wire import framing
 from .._wire.messages import Welcome, unpack
+from .stack_dump import offer_stacks
 
 BOARD_BYTES = 8 * BOARD_SLOTS
 
@@ -60,6 +61,7 @@ def _renew() -> None:
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
     faulthandler.enable()
+    offer_stacks()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.modules["__main__"] = types.ModuleType("__main__")
     # Python's own generator reseeds itself.

@@ -1,6 +1,7 @@
 """A real proc, as its daemon sees it."""
 
 import contextlib
+import functools
 import os
 import signal
 import socket
@@ -12,6 +13,7 @@ from .._transport.unix import UnixLink
 from .proc_main import BOARD_BYTES
 from .reaper import Reaper
 from .seam import OutputSink, Stream
+from .stack_dump import fetch_stacks
 
 _CHUNK = 1 << 16
 _LARGEST_PIPE = 1 << 20
@@ -32,6 +34,15 @@ class ChildProcess:
 
     def board(self) -> set[int]:
         return _tokens(self._board)
+
+    def usage(self) -> _linux.Usage | None:
+        return _linux.usage_of(self.pid) if self.pid in self._reaper.children else None
+
+    async def dump_stacks(self) -> str:
+        try:
+            return await fetch_stacks(self.pid, functools.partial(self._reaper.signal, self.pid))
+        except OSError:  # it has died, or has forbidden others to look into it
+            return ""
 
     def terminate(self) -> None:
         self._reaper.signal(self.pid, signal.SIGTERM)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import signal
 from collections.abc import Callable
@@ -27,6 +28,8 @@ class Life:
     overdue: str | None = None
     """Why it is being killed, if it is."""
     dismissed: bool = False
+    verdict: Cause | None = None
+    """Why its owner has had it killed."""
 
 
 @attrs.define(eq=False)
@@ -37,6 +40,7 @@ class Group:
     order: wire.SpawnProcs
     terminals: dict[str, Terminal] = attrs.Factory(dict)
     launches: dict[trio.CancelScope, trio.Event] = attrs.Factory(dict)
+    births: collections.Counter[str] = attrs.Factory(collections.Counter)
     ending: bool = False
     farewell: str = "its proc was stopped"
 
@@ -108,6 +112,7 @@ class Procs:
         process.link.send(wire.pack(welcome))
         host.router.plug_in(terminal, process.link)
         life = self.lives[terminal.address] = Life(process)
+        group.births[terminal.address] += 1
         rank = str(wire.unpack_point(spec.point))
         output = ProcOutput(self._courier, order.name, rank, order.logs)
         host.start_task(process.link.serve)
@@ -119,7 +124,8 @@ class Procs:
         self, group: Group, terminal: Terminal, life: Life, output: ProcOutput
     ) -> None:
         status = await life.process.wait(output)
-        cause = self._cause(group, life, status, output.finish())
+        stderr = output.finish()
+        cause = life.verdict or self._cause(group, life, status, stderr)
         asked_by_owner = cause.kind == "stopped" and not life.dismissed
         reprieve = Reprieve.NONE if asked_by_owner else self._reprieve(group, terminal.address)
         del self.lives[terminal.address]
@@ -156,6 +162,11 @@ class Procs:
                 protectors = self._protectors.setdefault(address, set())
                 (protectors.add if protect.wanted else protectors.discard)((source, protect.tenant))
         self._host.reply(source, protect.id)
+
+    def condemn(self, _: str, condemn: wire.Condemn) -> None:
+        if life := self.lives.get(condemn.proc):
+            life.verdict = condemn.cause
+            life.process.kill()
 
     def retire(self, _: str, retire: wire.Retire) -> None:
         for address in retire.procs:

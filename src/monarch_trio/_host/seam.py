@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Literal, Protocol, TypeAlias
 
+from .._linux import Usage
 from .._transport.link import Link
 from .._wire.messages import ProcSpec, SpawnProcs
 
@@ -26,6 +27,11 @@ class Process(Protocol):
 
     def board(self) -> Collection[int]:
         """The tokens on its board at this moment, also after its death."""
+
+    def usage(self) -> Usage | None: ...
+
+    async def dump_stacks(self) -> str:
+        """Its threads as `faulthandler` writes them, even if it holds the GIL; or nothing."""
 
     async def wait(self, output: OutputSink) -> int:
         """Pass on its output until it and its descendants are gone. A signal's status is < 0."""

@@ -104,6 +104,12 @@ class ChildProc:
     def board(self) -> set[int]:
         return set(self._platform.board.copy().values()) - {0}
 
+    def usage(self) -> None:
+        return None
+
+    async def dump_stacks(self) -> str:
+        return ""
+
     async def wait(self, output: OutputSink) -> int:
         await self._process.exited.wait()
         if self._process.error is not None:

@@ -17,6 +17,7 @@ from .._wire.payload import Resident
 from .._wire.signature import Form
 from .context import Context, Sender
 from .interface import Interface, Method
+from .meter import clock
 from .outcomes import Subject
 from .requests import Request
 from .switchboard import Audience
@@ -220,6 +221,7 @@ class Target:
         for window in route.windows.values():
             window.calls += 1
         request = node.expect(request_id, route.windows)
+        request.purpose = context, self.mesh.id, method.name, clock()
         if chain:
             request.blocker = context
         return request

@@ -19,6 +19,7 @@ from .engines import Engine, LoopEngine, ThreadEngine
 from .errands import ERRANDS
 from .interface import Method, is_async
 from .mailbox import Door, Letter, Mailbox
+from .meter import Meter
 from .outcomes import report_user_error
 from .ports import open_response_port
 
@@ -41,6 +42,7 @@ class Cell:
         self.sender.cell = self
         self.engine: Engine = (ThreadEngine if spawn.threaded else LoopEngine)(self)
         self.methods: dict[str, Method] = {}
+        self.meter = Meter()
         self.actor: Any = None
         self.children: dict[Owned, None] = {}
         self.exit_error: BaseException | None = None
@@ -267,6 +269,7 @@ class Cell:
             self.node.on_loop(self.fail, error, f"a cast to {label}()")
             return
         report = report_user_error(error)
+        self.meter.note_error(letter, describe_error(report))
         if not self.mailbox.answer(letter, wire.Raised(letter.call.id, report)) or letter.peer.dead:
             problem = f"{describe_error(report)} ({report.location})"
             logger.error("after its caller had left, %s() raised %s", label, problem)

@@ -15,6 +15,7 @@ from .._wire.messages import Dropped
 from .context import Context, current
 from .interface import Method
 from .mailbox import Letter
+from .meter import clock
 
 if TYPE_CHECKING:
     from .cell import Cell
@@ -147,6 +148,7 @@ class LoopEngine(Engine):
         cell = self._cell
         current.set(context)
         cell.show_busy()
+        cell.meter.running[letter] = clock()
         scope = letter.scope = trio.CancelScope()
         if letter.cancelled:
             scope.cancel()
@@ -162,6 +164,7 @@ class LoopEngine(Engine):
             cell.on_error(letter, method, error)
         finally:
             del self._running[letter]
+            cell.meter.finish(letter)
 
 
 class ThreadEngine(Engine):
@@ -208,12 +211,14 @@ class ThreadEngine(Engine):
         self.exclusive = Context(cell.sender, letter.call)
         current.set(self.exclusive)
         cell.show_busy()
+        cell.meter.running[letter] = clock()
         try:
             body = cell.prepare(letter, method)
             cell.on_result(letter, method, body())
         except BaseException as error:
             if not is_cancellation(error):  # from context().run, in an abandoned actor
                 cell.on_error(letter, method, error)
+        cell.meter.finish(letter)
         self.exclusive = None
         current.set(self._idle)
         cell.show_idle()

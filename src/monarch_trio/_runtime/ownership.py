@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import enum
@@ -10,10 +11,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 import trio
 
-from .._errors import MeshFailure, describe_ranks, logger
+from .._errors import MeshFailure, describe_error, describe_ranks, logger
 from .._shape import Extent, Point
 from .._supervision import Budget, Policy, Restart
-from .._wire.messages import Cause, Reprieve
+from .._wire.messages import Cause, Raised, Reprieve
 from .outcomes import Subject, is_death
 from .requests import Request
 
@@ -67,6 +68,7 @@ class Owned:
         """Ranks whose loss has been reported, and which stay lost."""
         self.condemned: set[str] = set()
         """Ranks that are being taken down in order to restart them."""
+        self.restarts = collections.Counter[str]()
 
         self.failure: MeshFailure | None = None
         self.error: BaseException | None = None
@@ -77,7 +79,8 @@ class Owned:
         self._stop_requested = trio.Event()
         self._patience = trio.CancelScope()
         self._repairs: trio.Nursery | None = None
-        self._repair_scopes: dict[trio.CancelScope, None] = {}
+        self._repair_scopes: dict[trio.CancelScope, frozenset[str]] = {}
+        self._repaired = trio.lowlevel.ParkingLot()
 
     def __str__(self) -> str:
         return f"{self.kind} mesh {self.name!r}"
@@ -104,6 +107,9 @@ class Owned:
 
     def give_up(self, addresses: Sequence[str], cause: Cause) -> None:
         """Release the callers who wait for these ranks to come back."""
+
+    def on_death(self, addresses: Sequence[str], cause: Cause) -> None:
+        """Called when the processes of ranks have ended, for whatever cause."""
 
     def _on_repairs(self, *, busy: bool) -> None:
         """Called when restarts begin, and when the last is over."""
@@ -144,6 +150,19 @@ class Owned:
         """Wait for every rank to succeed, or raise the first cause."""
         with self.reporting(request, f"finish {what}"):
             await self.subject(what).settle(self.node, request)
+
+    async def follow_restart(
+        self, request: Request, what: str, on_error: Callable[[str, Cause], None]
+    ) -> None:
+        """Wait for every answer, and pass on each error as it comes. Deaths come by another way."""
+        with self.reporting(request, f"finish its {what}"):
+            while request.waiting or request.answers:
+                if not request.answers:
+                    await request.wait(eager=True)
+                address, answer, _ = request.answers.popleft()
+                if isinstance(answer, Raised):
+                    summary = f"its {what} raised {describe_error(answer.error)}"
+                    on_error(address, self.node.new_cause("raised", summary, error=answer.error))
 
     # The task
 
@@ -194,7 +213,9 @@ class Owned:
         async with trio.open_nursery() as self._repairs:
             await self._stop_requested.wait()
             await self._end_tenants()
-        self._repairs = None
+            while self._repair_scopes:
+                await self._repaired.park()
+            self._repairs = None
         self.phase = max(self.phase, Phase.STOPPING)
         await self._end_tenants()
         await self._stop()
@@ -252,18 +273,26 @@ class Owned:
 
     def restart(self, addresses: Sequence[str]) -> None:
         assert self._repairs is not None
-        if self.restarts_all_ranks:
+        base = self.base
+        if self.restarts_all_ranks or (base and base.restarts_all_ranks and base._repair_scopes):
             addresses = [each for each in self.ranks if each not in self.written_off]
             self.condemned.update(addresses)
-            for earlier in self._repair_scopes:
+        for earlier, ranks in self._repair_scopes.items():
+            if not ranks.isdisjoint(addresses) and ranks <= self.written_off.union(addresses):
                 earlier.cancel()
         scope = trio.CancelScope()
-        self._repair_scopes[scope] = None
+        self._repair_scopes[scope] = frozenset(addresses)
         self._on_repairs(busy=True)
+        self.restarts.update(addresses)
         self._repairs.start_soon(self._repair, scope, addresses)
+
+    async def wait_for_restarts(self, addresses: Sequence[str]) -> None:
+        while not all(ranks.isdisjoint(addresses) for ranks in self._repair_scopes.values()):
+            await self._repaired.park()
 
     async def _repair(self, scope: trio.CancelScope, addresses: Sequence[str]) -> None:
         with scope:
             await self._revive(addresses)
         del self._repair_scopes[scope]
+        self._repaired.unpark_all()
         self._on_repairs(busy=bool(self._repair_scopes))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ import trio
 from .._errors import MeshFailure, logger
 from .._supervision import Restart
 from .._wire.messages import Cause, Failed, Inquire, Reprieve, Stop
+from .meter import clock
 from .ownership import Owned, Phase
 
 if TYPE_CHECKING:
@@ -113,6 +115,8 @@ class Registry:
         self._node = node
         self.owned: dict[int, Owned] = {}
         """Oldest first, so bases come before their tenants."""
+        self.history: collections.deque[tuple[float, MeshFailure]] = collections.deque(maxlen=50)
+        """The latest failures and their times, for the admin view."""
 
     def handlers(self) -> dict[type, Handler]:
         return {Failed: self._on_failed, Inquire: self._on_inquire}
@@ -134,6 +138,7 @@ class Registry:
             if dead := [each for each in addresses if each in mesh.ranks]:
                 mesh.dead.update(dict.fromkeys(dead, reprieve))
                 struck[mesh] = sorted(dead, key=mesh.ranks.__getitem__)
+                mesh.on_death(struck[mesh], cause)
         if cause.kind != "stopped" or reprieve:
             self.report(struck, cause, reprieve)
 
@@ -147,6 +152,8 @@ class Registry:
             lost = [a for a in addresses if a not in mesh.written_off and a not in mesh.condemned]
             if not lost:
                 continue
+            if cause.kind != "stopped" and mesh.base not in struck:
+                self.history.append((clock(), mesh.failure_of(lost, cause)))
             if mesh.base in failures:
                 reprieve = Reprieve.NONE
             if mesh.can_restart() and mesh.wants_restart(reprieve):

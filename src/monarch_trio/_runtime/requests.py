@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import trio
 
 from .._wire.messages import Answer, Reply
+from .context import Context
 from .credit import Window
 
 Answered: TypeAlias = tuple[str, Answer, memoryview | None]
@@ -21,6 +22,7 @@ class Request:
         "blocker",
         "id",
         "on_late",
+        "purpose",
         "trouble",
         "waiting",
     )
@@ -33,6 +35,8 @@ class Request:
         """Whether any answer was not a `Reply`."""
         self.blocker: object = None
         """The context of the message that cannot finish before this does, if there is one."""
+        self.purpose: tuple[Context, int, str, float] | None = None
+        """For the admin view: who calls which mesh's endpoint, and since when."""
         self.on_late: Callable[[Answered], None] | None = None
         """Takes the answers once nobody waits for them."""
         self._task: trio.lowlevel.Task | None = None
@@ -66,7 +70,7 @@ class Request:
         return trio.lowlevel.Abort.SUCCEEDED
 
     def leave(self, on_late: Callable[[Answered], None]) -> None:
-        self.blocker = None
+        self.blocker = self.purpose = None
         self.on_late = on_late
         while self.answers:
             on_late(self.answers.popleft())

@@ -325,6 +325,13 @@ class Protect(Message):
     wanted: bool
 
 
+class Condemn(Message):
+    """Kill a proc, and give this as the cause of its death."""
+
+    proc: str
+    cause: Cause
+
+
 class Retire(Message):
     """These dead procs will not be restarted after all."""
 
@@ -373,6 +380,19 @@ class Attach(Message):
     key: bytes
     ca: str | None
     direct: bool
+
+
+class Census(Message):
+    """Answer with the facts of each of this controller's procs."""
+
+    id: int
+
+
+class DumpStacks(Message):
+    """Answer with what `faulthandler` writes for each of these procs."""
+
+    id: int
+    procs: list[str]
 
 
 class CountControllers(Message):
