@@ -35,13 +35,21 @@ class Budget:
 
     def __init__(self, policy: Restart) -> None:
         self.policy = policy
-        self._spent_at: collections.deque[float] = collections.deque()
+        self._spent_at: collections.deque[float] = collections.deque(maxlen=policy.max_restarts)
+
+    @property
+    def next_at(self) -> float:
+        """From when there is one to spend, on Trio's clock."""
+        if len(self._spent_at) < self.policy.max_restarts:
+            return -math.inf
+        return self._spent_at[0] + self.policy.within if self._spent_at else math.inf
+
+    @property
+    def is_spent(self) -> bool:
+        return trio.current_time() < self.next_at
 
     def spend(self) -> bool:
-        now = trio.current_time()
-        while self._spent_at and self._spent_at[0] <= now - self.policy.within:
-            self._spent_at.popleft()
-        if len(self._spent_at) >= self.policy.max_restarts:
+        if self.is_spent:
             return False
-        self._spent_at.append(now)
+        self._spent_at.append(trio.current_time())
         return True

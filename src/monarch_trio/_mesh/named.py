@@ -5,6 +5,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import trio
 
+from .._errors import ActorError
 from .._runtime.blocks import own_elsewhere
 from .._runtime.context import current_node
 from .._runtime.controller import Controller
@@ -28,8 +29,13 @@ async def get_or_spawn_controller(
     node = current_node()
     what = f"get_or_spawn_controller({name!r})"
     subject = Subject(what, "proc", "controller", Extent((), ()), {node.controller: 0})
-    mesh: A = (await invoke(node, subject, _get_or_spawn, name, cls, args, kwargs))[0]
-    if not cls._accepts_(mesh):  # type: ignore[attr-defined]
+    if not (isinstance(cls, type) and issubclass(cls, Actor)):
+        raise TypeError(f"{what} needs a subclass of Actor, not {cls!r}")
+    try:
+        mesh: A = (await invoke(node, subject, _get_or_spawn, name, cls, args, kwargs))[0]
+    except ActorError as error:
+        raise error.exception from None  # what spawn() would have raised here
+    if not cls._accepts_(mesh):
         raise TypeError(f"{what}: that name belongs to {mesh!r}, not to a {cls.__name__}")
     return mesh
 

@@ -1,8 +1,9 @@
 """Starting, stopping and restarting an actor mesh."""
 
 import functools
+import itertools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 
 import trio
 
@@ -12,6 +13,7 @@ from .._supervision import Policy
 from .._transport.link import Blob
 from .._wire import messages as wire
 from .calls import MeshRef
+from .outcomes import report_user_error
 from .ownership import Owned
 from .requests import Request
 
@@ -36,9 +38,11 @@ class OwnedActors(Owned):
         self._recipe: tuple[bytes, Blob | None] | None = recipe
         self._lineage = mesh.node.context()._sender.lineage
         self._procs_restart = procs_restart
+        self.after_restart: Callable[[], Awaitable[object]] | None = None
+        """Completes a restart, before the younger actors of the same procs come back."""
 
     async def _start(self) -> None:
-        await self._protect(wanted=True).wait_for_all()
+        await self._protect(wanted=bool(self.budget and not self.budget.is_spent)).wait_for_all()
         request = self._spawn(list(self.ranks))
         if self.budget is None and not self._procs_restart:
             self._recipe = None
@@ -60,7 +64,8 @@ class OwnedActors(Owned):
         return self.node.ask(addresses, spawn, blob)
 
     def _protect(self, *, wanted: bool) -> Request:
-        hosts = wire.by_host(self.ranks) if self.budget is not None else {}
+        ranks = (each for each in self.ranks if not (wanted and each in self.written_off))
+        hosts = wire.by_host(ranks) if self.budget is not None else {}
         protect = functools.partial(wire.Protect, tenant=self.id, wanted=wanted)
         return self.node.ask_each(
             {host: functools.partial(protect, procs=procs) for host, procs in hosts.items()}
@@ -129,23 +134,44 @@ class OwnedActors(Owned):
     def wants_restart(self, reprieve: wire.Reprieve | None) -> bool:
         if reprieve is wire.Reprieve.MESH:
             return True
-        return reprieve is not wire.Reprieve.NONE and bool(self.budget and self.budget.spend())
+        if reprieve is wire.Reprieve.NONE or self.budget is None or not self.budget.spend():
+            return False
+        if self.budget.is_spent:  # so no proc is to be started again for this mesh's sake
+            self._protect(wanted=False)
+            self.node.start_task(self._protect_from, self.budget.next_at)
+        return True
+
+    async def _protect_from(self, moment: float) -> None:
+        with trio.move_on_at(moment):
+            await self.ended.wait()
+        if not self.ended.is_set() and self.budget is not None and not self.budget.is_spent:
+            self._protect(wanted=True)
 
     async def _revive(self, addresses: Sequence[str]) -> None:
         self.condemned.update(addresses)
+        if self.base is not None and self.base.restarts_all_ranks:
+            await self.base.wait_for_restarts(addresses)
         await self._take_down([each for each in addresses if each not in self.dead], hold=True)
         self.condemned.difference_update(addresses)
         for address in addresses:
             self.dead.pop(address, None)
-        request = self._spawn(addresses)
-        while request.waiting:
-            await request.wait(eager=True)
-            while request.answers:
-                address, answer, _ = request.answers.popleft()
-                if isinstance(answer, wire.Raised):
-                    summary = f"its constructor raised {describe_error(answer.error)}"
-                    cause = self.node.new_cause("raised", summary, error=answer.error)
-                    self.node.registry.report({self: [address]}, cause, None)
+        # In their first order, since an actor may rely on what an older one did to its proc.
+        neighbours = self.base.tenants if self.base else ()
+        for older in list(itertools.takewhile(lambda each: each is not self, neighbours)):
+            await older.wait_for_restarts(addresses)
+        addresses = [each for each in addresses if each not in self.written_off]
+        await self.follow_restart(self._spawn(addresses), "constructor", self._report)
+        if addresses and self.after_restart is not None:
+            self._on_repairs(busy=False)  # so that it can call the actors
+            try:
+                await self.after_restart()
+            except Exception as error:
+                report = report_user_error(error)
+                summary = f"its restart raised {describe_error(report)}"
+                self._report(addresses[0], self.node.new_cause("raised", summary, error=report))
+
+    def _report(self, address: str, cause: wire.Cause) -> None:
+        self.node.registry.report({self: [address]}, cause, None)
 
     def give_up(self, addresses: Sequence[str], cause: wire.Cause) -> None:
         self._mesh.gone.update(dict.fromkeys(addresses, cause))

@@ -6,7 +6,6 @@ from typing import Any
 
 import msgspec
 
-from .._errors import ActorError, MeshFailure
 from .._shape import Extent
 from .._supervision import Policy
 from .._transport.link import Blob
@@ -14,6 +13,7 @@ from .._wire import messages as wire
 from .context import current_node
 from .node import Node
 from .ownership import Owned, Phase
+from .requests import Request
 
 
 async def run_bootstrap(bootstrap: Callable[[], Any] | None) -> None:
@@ -44,18 +44,19 @@ class OwnedProcs(Owned):
         self._bootstrap = bootstrap
 
     async def _start(self) -> None:
-        await self._launch(list(self.ranks))
+        launching, bootstrap = self._launch(list(self.ranks))
+        await self.require(bootstrap, "the bootstrap")
+        await launching.wait_for_all()
 
-    async def _launch(self, addresses: Sequence[str]) -> None:
+    def _launch(self, addresses: Sequence[str]) -> tuple[Request, Request]:
         hosts = wire.by_host(addresses)
         launching = self.node.ask_each(
             {host: functools.partial(self._order, host, procs) for host, procs in hosts.items()}
         )
         # The daemons keep this for the procs. One that cannot start is reported as dead.
         payload, blob = self._bootstrap
-        request = self.node.ask(addresses, functools.partial(wire.Invoke, payload=payload), blob)
-        await self.require(request, "the bootstrap")
-        await launching.wait_for_all()
+        invoke = functools.partial(wire.Invoke, payload=payload)
+        return launching, self.node.ask(addresses, invoke, blob)
 
     def _order(self, host: str, addresses: Sequence[str], request_id: int) -> wire.SpawnProcs:
         order, ranks = self._orders[host], {self.ranks[address] for address in addresses}
@@ -92,14 +93,13 @@ class OwnedProcs(Owned):
         self.condemned.difference_update(addresses)
         for address in addresses:
             self.dead.pop(address, None)
-        try:
-            await self._launch(addresses)
-        except ActorError as error:
-            summary = f"its bootstrap raised {error._summary}"
-            cause = self.node.new_cause("raised", summary, error=error._report)
-            self.fail(MeshFailure(self.kind, self.name, [error.point], cause))
-        except MeshFailure:
-            pass  # it died again, and the registry has heard
+        launching, bootstrap = self._launch(addresses)
+        await self.follow_restart(bootstrap, "bootstrap", self._condemn)
+        await launching.wait_for_all()
+
+    def _condemn(self, address: str, cause: wire.Cause) -> None:
+        # As a death, the error reaches the policies, the supervisors and all who wait for the proc.
+        self.node.tell([wire.host_of(address)], wire.Condemn(address, cause))
 
     def give_up(self, addresses: Sequence[str], cause: wire.Cause) -> None:
         for host, procs in wire.by_host(filter(self.dead.get, addresses)).items():
