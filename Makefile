@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: test lint docs demo bench
+.PHONY: test lint docs demo bench soak
 
 test: $(VENV)/dev.stamp
 	$(BIN)/python -m pytest --numprocesses 3 --dist worksteal $(ARGS)
@@ -21,6 +21,9 @@ demo: $(VENV)/dev.stamp
 
 bench: $(VENV)/bench.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(VENV)/dev.stamp
+	$(BIN)/python tests/simulation/soak.py $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

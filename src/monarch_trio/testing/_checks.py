@@ -43,7 +43,8 @@ def broken_guarantees(history: History) -> Iterator[str]:
 
 
 def unsettled_calls(transits: Iterable[Transit]) -> Iterator[Transit]:
-    """The calls whose caller has heard neither an answer nor of the death of the callee."""
+    """The calls with no answer, unless the caller heard of a death before the actor stopped."""
+    stops: dict[int, Transit] = {}
     waiting: dict[TaskProcess, dict[str, dict[int, Transit]]]
     waiting = collections.defaultdict(lambda: collections.defaultdict(dict))
     for transit in transits:
@@ -52,8 +53,12 @@ def unsettled_calls(transits: Iterable[Transit]) -> Iterator[Transit]:
         if not transit.arrived:
             if kind is wire.Call and message.id:
                 callees[transit.target][message.id] = transit
+            elif kind is wire.Stop and message.id and not message.hold:
+                stops.setdefault(message.id, transit)
         elif kind in _ANSWERS:
             callees[transit.source].pop(message.id, None)
+            if kind is wire.Reply and (stop := stops.get(message.id)):
+                yield from _take_calls_before(stop, callees[transit.source])
         elif kind is wire.Died:
             callees.pop(message.source, None)
         elif kind is wire.Lost:
@@ -62,6 +67,12 @@ def unsettled_calls(transits: Iterable[Transit]) -> Iterator[Transit]:
     for callees in waiting.values():
         for calls in callees.values():
             yield from calls.values()
+
+
+def _take_calls_before(stop: Transit, calls: dict[int, Transit]) -> Iterator[Transit]:
+    for sent in list(calls.values()):
+        if sent.message.mesh == stop.message.mesh and sent.step < stop.step:
+            yield calls.pop(sent.message.id)
 
 
 def _second_answers(history: History, transits: Iterable[Transit]) -> Iterator[str]:
@@ -79,13 +90,17 @@ def _disorder(history: History, transits: Iterable[Transit]) -> Iterator[str]:
     """Each life of a receiver gets an unbroken stretch of a sender's messages, after the last's."""
     sent: dict[tuple[str, str, int], list[bytes]] = collections.defaultdict(list)
     arrived: dict[tuple[str, str, int], dict[TaskProcess, list[bytes]]] = {}
+    lanes: dict[tuple[str, str, bytes], int] = {}
     for each in transits:
         if type(each.message) in (wire.Call, wire.Deliver):
-            key = each.source, each.target, each.lane
+            # A call that is delivered together with its cancellation has lost its envelope.
+            lane = each.lane or lanes.get((each.source, each.target, each.frame), 0)
+            key = each.source, each.target, lane
             if each.arrived:
                 arrived.setdefault(key, {}).setdefault(each.process, []).append(each.frame)
             else:
                 sent[key].append(each.frame)
+                lanes[each.source, each.target, each.frame] = lane
     for key, lives in arrived.items():
         source, target, lane = key
         # With no lane, it is one machine's link, which the lives of the sender share.

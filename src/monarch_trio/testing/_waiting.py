@@ -56,7 +56,7 @@ def describe_waiting(world: SimulatedWorld) -> str:
     waiters: dict[str, dict[str, None]] = {}
     for who, what in _waits(world):
         waiters.setdefault(what, {})[who] = None
-    return "\n".join(f"{_list(names)} {what}" for what, names in waiters.items())
+    return "\n".join(f"{_list(names)}: {what}" for what, names in waiters.items())
 
 
 def _list(names: Iterable[str]) -> str:
@@ -67,21 +67,21 @@ def _list(names: Iterable[str]) -> str:
 
 def _waits(world: SimulatedWorld) -> Iterator[tuple[str, str]]:
     history = world.history
-    for sent in unsettled_calls(history.transits()):
+    for sent in sorted(unsettled_calls(history.transits()), key=lambda each: each.step):
         if sent.process.alive:
             yield (
                 history.name_of(sent.target),
-                f"has not answered {describe_call(sent.message)} from {sent.process}",
+                f"no answer yet to {describe_call(sent.message)} from {sent.process}",
             )
     for process in world.processes:
         if process.role != "daemon" and process.alive and process.task is not None:
             for what in sorted(filter(None, map(_describe_task, tree_of(process.task)))):
-                yield str(process), f"has a task that waits {what}"
+                yield str(process), f"a task waits {what}"
     stacks = sys._current_frames()
     for thread in world.threads:
         frames = list(traceback.walk_stack(stacks[thread.ident])) if thread.is_alive() else []
         if users := [each for each in reversed(frames) if _is_the_users(each[0])]:
-            yield thread.name, f"has a thread that waits at{_places(users)}"
+            yield thread.name, f"its thread waits at{_places(users)}"
 
 
 def _describe_task(task: Task) -> str | None:

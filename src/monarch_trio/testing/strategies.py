@@ -68,10 +68,11 @@ def slices(extent: Mapping[str, int]) -> st.SearchStrategy[dict[str, int | slice
     return st.fixed_dictionaries({}, optional={k: selections(size) for k, size in extent.items()})
 
 
-def payloads(*, max_leaves: int = 20) -> st.SearchStrategy[Any]:
+def payloads(*, max_leaves: int = 20, bulk: bool = False) -> st.SearchStrategy[Any]:
     """Nested values that equal their copies, among them some that codecs tend to spoil.
 
-    There are huge integers, lone surrogates, tuples, sets, and bytes that travel as bulk data.
+    There are huge integers, lone surrogates, tuples and sets. With ``bulk`` there are also bytes
+    long enough to travel as bulk data, which Hypothesis is slow to print.
     """
     atoms = st.one_of(
         st.none(),
@@ -82,9 +83,9 @@ def payloads(*, max_leaves: int = 20) -> st.SearchStrategy[Any]:
         st.text(st.characters(exclude_categories=())),
         st.binary(),
     )
-    bulk = st.integers(64 << 10, 256 << 10).map(bytes)
+    long = st.integers(65 << 10, 256 << 10).map(bytes) if bulk else st.nothing()
     return st.recursive(
-        atoms | st.frozensets(atoms) | st.sets(atoms) | bulk,
+        atoms | st.frozensets(atoms) | st.sets(atoms) | long,
         lambda inner: st.lists(inner) | st.lists(inner).map(tuple) | st.dictionaries(atoms, inner),
         max_leaves=max_leaves,
     )
