@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ import weakref
 import psutil
 import pytest
 import torch
+import torch.distributed as dist
 import trio
 from tensor_stage import fail_where, lists, staged
 
@@ -163,6 +165,30 @@ def test_cancelling_amid_collectives_leaves_the_procs_usable(on_own_procs, slow_
             assert await lists(torch.ones(()).reduce("gpus")) == [2, 2]
 
 
+def test_cancelling_at_any_step_of_the_opening_leaves_the_procs_usable(on_own_procs):
+    class Saboteur(trio.abc.Instrument):
+        def __init__(self, scope, steps):
+            self.scope, self.steps, self.task = scope, steps, trio.lowlevel.current_task()
+
+        def before_task_step(self, task):
+            self.steps -= task is self.task
+            if not self.steps:
+                self.scope.cancel()
+
+    @on_own_procs
+    async def _(procs):
+        for steps in itertools.count(1):
+            with trio.CancelScope() as scope:
+                trio.lowlevel.add_instrument(saboteur := Saboteur(scope, steps))
+                async with own_mesh(procs):
+                    saboteur.steps = -1
+                    assert await lists(torch.ones(()).reduce("gpus")) == [2, 2]
+            trio.lowlevel.remove_instrument(saboteur)
+            if not scope.cancel_called:
+                break
+        assert steps > 3
+
+
 def test_a_death_amid_collectives_is_reported_as_that_death(on_own_procs):
     async def kill_a_rank(procs):
         async with own_mesh(procs) as mesh:
@@ -173,6 +199,29 @@ def test_a_death_amid_collectives_is_reported_as_that_death(on_own_procs):
 
     with pytest.raises(MeshFailure, match=r"gpus=1/2.*SIGKILL"):
         on_own_procs(kill_a_rank)
+
+
+def test_a_collective_that_breaks_half_way_fails_the_mesh_and_spares_the_procs(on_own_procs):
+    def sabotage():
+        real = dist.all_reduce
+
+        def all_reduce(*args):
+            dist.all_reduce = real
+            raise OSError("cable cut")
+
+        dist.all_reduce = all_reduce
+
+    async def reduce_badly(procs):
+        async with own_mesh(procs):
+            remote(sabotage).broadcast()
+            await fetch_shard(torch.ones(1).reduce("gpus"))
+
+    @on_own_procs
+    async def _(procs):
+        with pytest.raises(MeshFailure, match="half way: cable cut"):
+            await reduce_badly(procs)
+        async with own_mesh(procs):
+            assert await lists(torch.ones(()).reduce("gpus")) == [2, 2]
 
 
 watched = weakref.WeakSet()

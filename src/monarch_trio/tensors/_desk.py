@@ -93,4 +93,5 @@ class Desk:
 
 
 def halt(key: str) -> None:
-    find_desk(key).is_halted = True
+    if desk := _desks.get(key):  # unless its rank has failed
+        desk.is_halted = True

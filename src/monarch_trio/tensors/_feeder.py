@@ -92,11 +92,12 @@ class _Child(Actor):
 
 
 class Feeder(Actor):
-    """Messages in each direction are numbered from 0."""
+    """Messages in each direction are numbered from 0. A reply that is streamed names its rank."""
 
     def __init__(self, mesh_key: str, key: str, max_messages: int) -> None:
         self._desk = find_desk(mesh_key)
         self._key = key
+        self._rank = current_rank().rank
         self._limit = max_messages
         self._changed = trio.lowlevel.ParkingLot()
         self._outlines: dict[int, Outline] = {}
@@ -163,7 +164,7 @@ class Feeder(Actor):
     async def peek(self, number: int) -> Any:
         """Describe a message, or the end. Since this takes nothing, it can safely be cancelled."""
         await self._until(lambda: number < self._read or self._end)
-        return self._outlines.get(number, self._end)
+        return self._rank, self._outlines.get(number, self._end)
 
     @endpoint(concurrent=True)
     async def take(self) -> Any:
@@ -184,7 +185,7 @@ class Feeder(Actor):
     async def wait_for_room(self) -> Any:
         """Return the end, if the child has come to it."""
         await self._until(lambda: len(self._letters) < self._limit or self._end)
-        return self._end
+        return self._rank, self._end
 
     @endpoint
     async def announce(self, snapshot: bytes) -> None:

@@ -12,7 +12,7 @@ import trio
 
 from .._errors import ActorError, describe_ranks
 from .._runtime.interface import is_async
-from .._shape import ValueMesh
+from .._shape import Point, ValueMesh
 from ._active import active_mesh
 from ._feeder import End, Feeder, PipeEnd
 from ._mesh import DeviceMesh
@@ -45,8 +45,7 @@ class Pipe:
             ValueError: The ranks' messages differ in more than the values of their tensors.
         """
         async with self._receiving:
-            replies = await self._feeders.peek.call(self._received)
-            self._raise_errors(replies)
+            replies = await self._ask(self._feeders.peek, self._received)
             self._check_for_end(replies)
             outline = agree(f"message {self._received} of {self._what}", replies)
             value = outline.adopt(self._mesh, self._what, (self._key, ("in", self._received)))
@@ -86,8 +85,7 @@ class Pipe:
             raise TypeError(f"{self._what} is on {self._mesh}, but the tensors are on {mesh}")
         engine = self._mesh._engine
         async with self._sending:
-            ends = await self._feeders.wait_for_room.call()
-            self._raise_errors(ends)
+            ends = await self._ask(self._feeders.wait_for_room)
             if any(ends.values()):
                 raise trio.BrokenResourceError(f"{self._what} has returned")
             await self._feeders.announce.cast(snapshot)
@@ -96,16 +94,25 @@ class Pipe:
             engine.outbox.put_later((self._mesh.region.ranks, "lend", origin, ticket, ids))
             self._sent += 1
 
-    def _raise_errors(self, replies: ValueMesh[Any]) -> None:
-        for point, reply in replies.items():
-            if isinstance(reply, End) and reply.error is not None:
-                self._has_raised = True
-                raise ActorError(self._what, point, reply.error)
+    async def _ask(self, endpoint: Any, *args: object) -> ValueMesh[Any]:
+        """Raise a child's error as soon as it is known: the others may never answer."""
+        extent, replies = self._mesh.extent, {}
+        async with endpoint.stream(*args) as answers:
+            async for rank, reply in answers:
+                self._raise_error(extent.point(rank), reply)
+                replies[rank] = reply
+        return ValueMesh(extent, [replies[rank] for rank in sorted(replies)])
+
+    def _raise_error(self, point: Point, reply: object) -> None:
+        if isinstance(reply, End) and reply.error is not None:
+            self._has_raised = True
+            raise ActorError(self._what, point, reply.error)
 
     async def _finish(self) -> None:
         ends = await self._feeders.close.call()
         if not self._has_raised:
-            self._raise_errors(ends)
+            for point, end in ends.items():
+                self._raise_error(point, end)
 
     def _clear_desks(self) -> None:
         self._mesh._engine.outbox.put_later((self._mesh.region.ranks, "discard", self._key))

@@ -132,7 +132,7 @@ class Remote(Generic[P, R]):
         with contextlib.suppress(AttributeError, KeyError):
             found = operator.attrgetter(self.__qualname__)(sys.modules[self.__module__])
             if found is self and self.__module__ != "__main__":
-                return self.__qualname__
+                return str(self.__qualname__)
         return Remote, (self.__wrapped__, None)
 
     def _bind(self, args: Any, kwargs: Any, *, narrow: bool = True) -> _Invocation:

@@ -153,7 +153,7 @@ class DistributedTensor(Tensor):
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec else repr(self)
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         return f"DistributedTensor({self._handle.layout}, mesh={self.mesh.extent})"
 
 
@@ -189,7 +189,7 @@ def wrap(handle: Handle) -> DistributedTensor:
     if conjugate or negative:
         layout.mark(tensor)
     tensor._handle = handle
-    return tensor  # type: ignore[return-value]
+    return tensor
 
 
 def issue(
