@@ -268,5 +268,5 @@ def _run_command(command: Command, setup: Setup, fds: Sequence[int]) -> int:
             (os.POSIX_SPAWN_DUP2, fd, target)
             for fd, target in zip(fds, (_SERVER_FD, 1, 2), strict=True)
         ],
-        setsid=True,
+        setpgroup=0,  # out of reach of Ctrl-C. Conda's Pythons lack setsid here
     )

@@ -13,6 +13,7 @@ from contextlib import suppress
 import trio
 from trio.lowlevel import wait_readable, wait_writable
 
+from .. import _linux
 from . import tls
 from .errors import Broken
 from .seam import Buffer
@@ -32,7 +33,7 @@ class Socket:
     def __init__(self, raw: socket.socket) -> None:
         raw.setblocking(False)
         raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
+        raw.setsockopt(socket.IPPROTO_TCP, _linux.TCP_NOTSENT_LOWAT, _UNSENT_LIMIT)
         self._raw = raw
         self.backlog: deque[Buffer] = deque()
         self.heard_at = trio.current_time()

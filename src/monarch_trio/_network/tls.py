@@ -1,10 +1,10 @@
 """TLS contexts made from a key, and what their failures mean."""
 
-import os
 import ssl
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
+from .. import _linux
 from .errors import Broken, WrongPeer
 from .keys import Key, KeyFileError
 
@@ -46,7 +46,7 @@ def client_context(key: Key, ca: str | None) -> ssl.SSLContext:
 @contextmanager
 def _as_file(pem: str) -> Iterator[str]:
     """Give a path that leads to no disk: from memory, `ssl` takes no key and only pure ASCII."""
-    with open(os.memfd_create("pem"), "wb") as file:
+    with open(_linux.anonymous_file(0), "wb") as file:
         file.write(pem.encode())
         file.flush()
         yield f"/proc/self/fd/{file.fileno()}"
