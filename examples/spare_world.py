@@ -6,7 +6,7 @@ import torch
 import trio
 from torch.nn.parallel import DistributedDataParallel
 
-from monarch_trio import endpoint, this_host
+from monarch_trio import endpoint
 from monarch_trio.pool import local_bootstrap
 from monarch_trio.train import Batches, Checkpoints, Trainer, open_training
 
@@ -26,28 +26,29 @@ class Regression(Trainer):
         return {"loss": loss}
 
     @endpoint
-    def world(self) -> str:
-        return this_host().labels["name"]
+    def weights(self) -> list[float]:
+        return self.model.module.weight.flatten().tolist()
 
 
 async def main(folder: str) -> None:
     data, checkpoints = torch.randn(1000, 8), Checkpoints(folder, every=10)
-    async with local_bootstrap(meshes=0, hosts=1, gpus=2, device_type="cpu") as pool:
-        async with trio.open_nursery() as nursery:
-            for name in ("east", "west"):
-                nursery.start_soon(lambda name=name: pool.spawn_mesh(name, labels={"name": name}))
-        async with open_training(
+    async with (
+        local_bootstrap(meshes=2, hosts=1, gpus=2, device_type="cpu") as pool,
+        open_training(
             pool.provider, Regression, data, checkpoints=checkpoints, progress=False
-        ) as run:
-            async for step in run.steps(60, every=15):
-                world = (await run.trainers.world.call()).values()[0]
-                print(f"step {step.number} in {world}: loss {step.metrics['loss']:.5f}")
-                if step.number == 30:
-                    killed = trio.current_time()
-                    await pool.kill_mesh(world)
-                    spare = (await run.trainers.world.call()).values()[0]
-                    seconds = trio.current_time() - killed
-                    print(f"killed {world}; back at step 30 in {spare} after {seconds:.2f} s")
+        ) as run,
+    ):
+        async for step in run.steps(60, every=15):
+            worlds = await pool.system.snapshot()
+            [world] = (name for name in worlds if worlds[name].in_use)
+            print(f"step {step.number} in {world}: loss {step.metrics['loss']:.5f}")
+            if step.number == 30:
+                before = await run.trainers.weights.call()
+                killed = trio.current_time()
+                await pool.kill_mesh(world)
+                after = await run.trainers.weights.call()
+                print(f"killed {world}, and was back after {trio.current_time() - killed:.2f} s")
+                print("with the same weights:", after.values() == before.values())
 
 
 with tempfile.TemporaryDirectory() as folder:

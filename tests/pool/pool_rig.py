@@ -32,7 +32,9 @@ class Cluster:
     def __init__(self, cleanup, key, listen):
         self._cleanup = cleanup
         self.key = key
-        self.process = self.start("system", f"--listen={listen}", "--world-eviction-timeout-in-sec=1")
+        self.process = self.start(
+            "system", f"--listen={listen}", "--world-eviction-timeout-in-sec=1"
+        )
         self.url = self.process.stdout.readline().strip()
         self.system = System(self.url, key=key)
 

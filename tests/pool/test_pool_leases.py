@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -36,7 +37,7 @@ async def test_lose_a_world_take_another_and_leave_nothing():
     async with local_bootstrap(0, hosts=2, gpus=1, preload=False) as pool:
         async with trio.open_nursery() as nursery:
             for name in "ab":
-                nursery.start_soon(lambda name=name: pool.spawn_mesh(name, labels={"name": name}))
+                nursery.start_soon(partial(pool.spawn_mesh, name, labels={"name": name}))
         assert sorted(pool.get_mesh_worlds()) == ["a", "b"]
 
         async def use_a_world(*, then_kill):
@@ -92,7 +93,9 @@ async def test_waiters_take_turns_and_a_cancelled_one_holds_nothing():
             holders.pop()
 
     async with local_bootstrap(0, preload=False) as pool:
-        with pytest.raises(TimeoutError, match=r"waited 0\.05 s for a free live world .* no worlds"):
+        with pytest.raises(
+            TimeoutError, match=r"waited 0\.05 s for a free live world .* no worlds"
+        ):
             async with pool.provider.new_hosts(0.05):
                 pass
         async with trio.open_nursery() as nursery:
@@ -118,9 +121,7 @@ async def test_a_world_is_not_leased_to_two_controllers_and_returns_when_one_is_
     command = [sys.executable, "-uc", HOLDER, cluster.url, cluster.key]
     async with HostMesh.local(), trio.open_nursery() as nursery:
         other = await nursery.start(
-            lambda task_status: trio.run_process(
-                command, stdout=subprocess.PIPE, check=False, task_status=task_status
-            )
+            partial(trio.run_process, stdout=subprocess.PIPE, check=False), command
         )
         async with other.stdout:
             assert (await other.stdout.receive_some()).startswith(b"holding")
@@ -217,5 +218,13 @@ def test_the_example_trains_on_in_a_spare_world(tmp_path):
     assert numbers == ("15", "30", "45", "60")
     assert worlds[0] == worlds[1] != worlds[2] == worlds[3]
     assert float(losses[3]) < float(losses[1]) < float(losses[0])
-    assert f"back at step 30 in {worlds[2]}" in done.stdout
+    assert "with the same weights: True" in done.stdout
     assert re.fullmatch(rf"restart 1, because host mesh '{worlds[0]}' lost .*\n", done.stderr)
+
+
+def test_the_program_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs" / "pool.md").read_text()
+    program = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert done.stdout == "lost a world\ntook another: {'hosts': 1, 'gpus': 2}\n"

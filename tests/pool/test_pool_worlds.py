@@ -54,7 +54,9 @@ async def test_labels_split_at_the_first_equals_sign_and_filter_a_snapshot(clust
         assert list(await cluster.system.snapshot({"rack": "1"})) == ["B"]
         assert await cluster.system.snapshot({"rack": "3"}) == {}
         with pytest.raises(TimeoutError, match=r"labelled \{'rack': '2'\}"):
-            async with PoolDeviceMeshProvider(1, 1, cluster.system, labels={"rack": "2"}).new_hosts(0):
+            async with PoolDeviceMeshProvider(1, 1, cluster.system, labels={"rack": "2"}).new_hosts(
+                0
+            ):
                 pass
 
 

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import os
 import shutil
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
@@ -46,6 +47,8 @@ class HostWorkspace:
             raise FileExistsError(f"{scratch} is not the daemon's own")
         folder = os.path.join(scratch, f"{self._host.daemon.random_id():x}")
         os.mkdir(folder)
+        # Or a project that holds the temporary folder would be synced with its own copies.
+        Path(folder, ".gitignore").write_text("*\n")
         return folder
 
     def use(self, source: str, use: wire.UseWorkspace) -> None:

@@ -38,7 +38,7 @@ class Environment:
         prefix = os.environ.get("CONDA_PREFIX")
         if not prefix:
             raise RuntimeError("conda=True needs an active environment; CONDA_PREFIX is not set")
-        if not os.path.isdir(f"{prefix}/conda-meta"):
+        if not await trio.Path(prefix, "conda-meta").is_dir():
             raise RuntimeError(f"CONDA_PREFIX is {prefix}, which is not a conda environment")
         if importlib.util.find_spec("conda_pack") is None:
             raise ModuleNotFoundError("conda=True needs conda-pack, the `conda` extra")
@@ -105,5 +105,5 @@ def _unpack(folder: str, name: str) -> None:
     with tarfile.open(archive) as members:
         members.extractall(prefix, filter="tar")
     archive.unlink()
-    subprocess.run([sys.executable, "-I", prefix / "bin" / "conda-unpack"], check=True)
+    subprocess.run([sys.executable, "-E", prefix / "bin" / "conda-unpack"], check=True)
     (prefix / _READY).touch(exist_ok=False)

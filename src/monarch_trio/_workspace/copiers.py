@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import pickle
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping, Sequence
@@ -35,9 +36,7 @@ def host_infos(hosts: HostMesh) -> list[wire.HostInfo]:
 async def ask_daemons(hosts: HostMesh, make: Callable[[str, int], wire.Message]) -> dict[str, Any]:
     """Send each daemon ``make(host, request id)``, and return their answers by host."""
     infos = {info.id: (at, info) for at, info in enumerate(host_infos(hosts))}
-    request = hosts._node.ask_each(
-        {host: lambda request_id, host=host: make(host, request_id) for host in infos}  # type: ignore[misc]
-    )
+    request = hosts._node.ask_each({host: functools.partial(make, host) for host in infos})
     await request.wait_for_all()
     answers = {}
     for host, answer, _ in request.answers:

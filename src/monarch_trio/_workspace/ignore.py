@@ -46,7 +46,7 @@ class Rules:
         return rules
 
     def ignores(self, path: str) -> bool:
-        """``path`` is absolute, ends with a slash if it is a folder, and is in none that is ignored."""
+        """``path`` is absolute, is in no ignored folder, and ends with a slash if it is one."""
         verdict = self._verdicts.get(path)
         if verdict is None:
             verdict = self._verdicts[path] = self._judge(path)
@@ -65,8 +65,9 @@ class Rules:
 def _compile(line: str) -> tuple[re.Pattern[str], bool, bool] | None:
     """Return a regex, whether it is for folders alone, and whether it ignores or brings back."""
     line = line if line.endswith("\\ ") else line.rstrip(" ")
+    bare = re.sub(r"(?<!\\) $", r"\\ ", line.removesuffix("/"))  # a space before the slash counts
     with contextlib.suppress(ValueError, re.error):  # git passes over what it cannot read
-        regex, ignored = GitIgnoreSpecPattern.pattern_to_regex(line.removesuffix("/"))
+        regex, ignored = GitIgnoreSpecPattern.pattern_to_regex(bare)
         if regex is not None and ignored is not None:
             # Pathspec's would match all that is inside too, and so let `!folder` bring that back.
             exact = regex.replace("(?P<ps_d>/)", "(?!)")

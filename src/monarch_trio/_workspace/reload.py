@@ -22,7 +22,7 @@ def adopt(
     changed: Collection[str],
     reload: bool,
 ) -> None:
-    """Paths are relative to the folder. ``originals`` gives the copy of each of the controller's."""
+    """Paths are relative to the folder. ``originals`` maps the user's folders to their copies."""
     others = [entry for entry in sys.path if not str(entry).startswith(f"{folder}/")]
     sys.path[:] = [*(f"{folder}/{entry}" for entry in path), *others]
     importlib.invalidate_caches()

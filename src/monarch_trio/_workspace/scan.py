@@ -7,7 +7,7 @@ import stat
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import trio
 
@@ -29,7 +29,7 @@ class File(NamedTuple):
     mark: Mark
 
 
-def open_source(source: str, mode: int) -> BinaryIO:
+def open_source(source: str, mode: int) -> io.BytesIO | io.BufferedReader:
     """The content of a link is its text. Nothing is followed."""
     if stat.S_ISLNK(mode):
         return io.BytesIO(os.fsencode(os.readlink(source)))
@@ -87,7 +87,8 @@ class Scanner:
         trio.from_thread.check_cancelled()
         settled, mode = _is_settled(status), _mode_of_copy(status.st_mode)
         with open_source(entry.path, mode) as content:
-            digest, size = hashlib.file_digest(content, "sha256").digest(), content.seek(0, 2)  # type: ignore[arg-type]
+            digest = hashlib.file_digest(content, "sha256").digest()
+            size = content.seek(0, os.SEEK_END)
         if known is not None and (known.digest, known.mark[0]) == (digest, mode):
             mark = known.mark
         else:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -61,7 +60,8 @@ class Mirror:
         async with self._turn:
             shipped = await self._update(_living(hosts), workspace, conda, auto_reload)
             before, self._reported = self._reported, self._sent
-            return WorkspaceChanges(*map(_as_shown, _compare(before, self._sent)), shipped)
+            added, modified, removed = map(_as_shown, _compare(before, self._sent))
+            return WorkspaceChanges(added, modified, removed, shipped)
 
     async def serve_newcomers(self, hosts: HostMesh) -> None:
         """Repeat the last sync, if a host has been attached since."""
@@ -77,7 +77,7 @@ class Mirror:
         dirs = {f"{CODE}/{name}": source for source, name in workspace.dirs.items()}
         environment = await Environment.active() if conda else None
         folders, shipped = await self._copy(hosts, dirs, environment)
-        path = _import_path(dirs, self._sent)
+        path = _import_path(hosts._node.origin().path, dirs, self._sent)
 
         def use(host: str, request_id: int) -> wire.UseWorkspace:
             entries = tuple(f"{folders[host]}/{entry}" for entry in path)
@@ -148,15 +148,17 @@ def _as_shown(paths: list[str]) -> list[str]:
     return sorted(path.removeprefix(f"{CODE}/") for path in paths)
 
 
-def _import_path(dirs: Mapping[str, Path], files: Mapping[str, File]) -> list[str]:
+def _import_path(
+    own_path: Sequence[str], dirs: Mapping[str, Path], files: Mapping[str, File]
+) -> list[str]:
     """The copies of what is on our own path, those that are not packages, and then their parent."""
-    ours = [Path(entry).resolve() for entry in sys.path if isinstance(entry, str)]
+    ours = [Path(entry).resolve() for entry in own_path]
     sources = {copy: source.resolve() for copy, source in dirs.items()}
     path = [
         str(Path(copy, entry.relative_to(source)))
         for entry in ours
         for copy, source in sources.items()
-        if entry.is_relative_to(source) and "site-packages" not in entry.relative_to(source).parts
+        if entry.is_relative_to(source)
     ]
     path += (copy for copy in dirs if f"{copy}/__init__.py" not in files)
     return [*dict.fromkeys(path), CODE]

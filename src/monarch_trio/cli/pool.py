@@ -29,7 +29,7 @@ def _seconds(_: click.Context, __: click.Parameter, value: float) -> float:
 
 _exit_with_option = click.option(
     "--exit-with",
-    type=click.IntRange(min=1),
+    type=click.IntRange(1, 1 << 22),
     multiple=True,
     metavar="PID",
     help="Exit when this process does.",

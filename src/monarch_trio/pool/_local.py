@@ -30,16 +30,17 @@ class _Command:
 
     def __init__(self, arguments: Sequence[str], key: Key, env: Mapping[str, str]) -> None:
         self._name = arguments[0]
+        options = "--key=-", f"--exit-with={os.getpid()}"
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "monarch_trio", *arguments, "--key=-"]
-            + [f"--exit-with={os.getpid()}"],
+            [sys.executable, "-P", "-m", "monarch_trio", *arguments, *options],
             env={**os.environ, **env},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             start_new_session=True,  # Ctrl-C is for the controller alone
         )
-        assert self._process.stdin is not None and self._process.stdout is not None
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
         with self._process.stdin as stdin, self._process.stdout as stdout:
             self._output = trio.lowlevel.FdStream(os.dup(stdout.fileno()))
             stdin.write(key.to_bytes())

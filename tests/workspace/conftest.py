@@ -1,0 +1,1 @@
+from shared_hosts import one_host, two_hosts  # noqa: F401
