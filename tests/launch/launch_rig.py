@@ -17,7 +17,7 @@ PATIENT = Settings(handshake=30, liveness=60, grace=20)
 HOSTILE = 'a b\'; echo "$HOME" `id` $(id) \\ * %s é\nz'
 
 _HOLDER = """
-import os, sys, time, trio
+import os, signal, sys, trio
 from monarch_trio import Settings, hosts_from_config
 
 async def main():
@@ -25,11 +25,14 @@ async def main():
         async with hosts.spawn_procs(preload=[]) as procs:
             pids = (await procs._invoke("pids", lambda: (os.getpid(), os.getppid()))).values()
             if (fork := os.fork()) == 0:  # as a DataLoader's worker, which may outlive us
-                sys.stdin.read()
-                os._exit(0)
+                try:
+                    sys.stdin.read()
+                finally:
+                    os._exit(0)
             print(fork, *(pid for pair in pids for pid in pair), flush=True)
             await trio.sleep_forever()
 
+signal.signal(signal.SIGINT, signal.default_int_handler)
 trio.run(main)
 """
 

@@ -16,6 +16,7 @@ ListenAddress {address}:{port}
 HostKey {folder}/host
 AuthorizedKeysFile {folder}/user.pub
 PidFile none
+MaxStartups 10
 StrictModes no
 UsePAM no
 PasswordAuthentication no

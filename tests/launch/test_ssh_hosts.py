@@ -70,7 +70,7 @@ async def test_values_stay_text_whatever_the_login_script_prints(ssh_loopback, m
         assert await probes.variable.call_one("TEXT") == HOSTILE
         assert await probes.variable.call_one("WORD") == HOSTILE
         assert await probes.variable.call_one("OF_THE_CONTROLLER") is None
-    assert not caplog.records
+    assert "Welcome" not in caplog.text
 
 
 @pytest.mark.parametrize("address", [None, "127.0.0.2"])
@@ -124,6 +124,31 @@ async def test_a_start_that_fails_says_why_and_leaves_nothing(
     with pytest.raises(ConnectionError, match=message):
         async with SSH(hosts, options=ssh_loopback.options, **options).open(settings=PATIENT):
             pytest.fail("the block was entered")
+    assert not children_named("ssh")
+
+
+async def test_a_server_that_forbids_tunnels(ssh_loopback, caplog):
+    keys = ssh_loopback.folder / "user.pub"
+    keys.write_text(f"no-port-forwarding {keys.read_text()}")
+    with pytest.raises(ConnectionError, match="if box forbids forwarding ports, set `tunnel`"):
+        async with SSH(["box"], options=ssh_loopback.options).open(settings=PATIENT):
+            pytest.fail("the block was entered")
+    assert "administratively prohibited" in caplog.text
+
+
+async def test_more_hosts_than_a_server_lets_log_in_at_once(ssh_loopback):
+    home = ssh_loopback.folder / "home"
+    arrive = ["sh", "-c", 'touch "$HOME/$$"; cat >/dev/null']
+
+    async def start():
+        ssh = SSH(["box"] * 24, options=ssh_loopback.options, python=arrive)
+        async with ssh.open(settings=PATIENT):
+            pytest.fail("the block was entered")
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(start)
+        await eventually(lambda: len(os.listdir(home)) == 24)
+        nursery.cancel_scope.cancel()
     assert not children_named("ssh")
 
 

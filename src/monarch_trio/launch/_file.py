@@ -59,7 +59,7 @@ _KINDS: dict[str, type[_Local | _Attach | SSH | Slurm]] = {
 
 def read_hosts(name: str, path: str | os.PathLike[str] | None) -> Open:
     file = _find() if path is None else Path(path).absolute()
-    prefix = "tool.monarch-trio." * (file.name == "pyproject.toml")
+    prefix = "tool.monarch-trio." * _is_pyproject(file)
     tables = _tables(file) or {}
     if not isinstance(tables.get(name), dict):
         found = [f"[{prefix}{each}]" for each, table in tables.items() if isinstance(table, dict)]
@@ -68,6 +68,10 @@ def read_hosts(name: str, path: str | os.PathLike[str] | None) -> Open:
         return _opener(tables[name], file.parent)
     except ValueError as error:
         raise ValueError(f"{file}: [{prefix}{name}]: {error}") from None
+
+
+def _is_pyproject(file: Path) -> bool:
+    return file.name.lower() == "pyproject.toml"
 
 
 def _find() -> Path:
@@ -96,7 +100,7 @@ def _tables(file: Path) -> dict[str, Any] | None:
         raise ValueError(f"{file} is not saved as UTF-8, which TOML must be") from None
     except ValueError as error:
         raise ValueError(f"cannot read {file} as TOML: {error}") from None
-    for key in ("tool", "monarch-trio") * (file.name == "pyproject.toml"):
+    for key in ("tool", "monarch-trio") * _is_pyproject(file):
         if not isinstance(document := document.get(key), dict):
             return None
     return dict(document)

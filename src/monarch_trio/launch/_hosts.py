@@ -1,11 +1,11 @@
 """What SSH and Slurm have in common: a mesh whose daemons are started for it, and end with it."""
 
-import functools
 import os
 import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
 import attrs
@@ -30,6 +30,9 @@ class Started(NamedTuple):
 
     tethers: list[Tether]
     """The host is lost when any of these exits."""
+
+    advice: str
+    """What to do if the daemon cannot be dialled."""
 
 
 Start: TypeAlias = Callable[[Key, Settings], AbstractAsyncContextManager[Started]]
@@ -63,8 +66,7 @@ class Launcher:
         python = [self.python] if isinstance(self.python, str | os.PathLike) else self.python
         exports = (f"export {name}={_quote(value)}; " for name, value in self.env.items())
         return (
-            # A login script may have left half a line.
-            f"echo; {locate}; {''.join(exports)}"
+            f"{locate}; {''.join(exports)}"
             f"exec {' '.join(_quote(os.fspath(word)) for word in python)} "
             f'-P -m monarch_trio host --key - --tethered {settings.launch} "$@"'
         )
@@ -100,31 +102,42 @@ class _LaunchedHosts(AttachedHosts):
         super().__init__(node, name, [key] * len(starts))
         self._starts = starts
         self._lives: dict[int, _Life] = {}
+        self._advice: dict[int, str] = {}
 
     async def _live(self) -> None:
         async with trio.open_nursery() as self._keepers:
             await super()._live()
 
+    async def _attach(self, rank: int) -> None:
+        self._advice.pop(rank, None)
+        try:
+            await super()._attach(rank)
+        except ConnectionError as error:
+            if rank in self._advice:
+                raise ConnectionError(f"{error}; {self._advice[rank]}") from None
+            raise
+
     async def _launch_daemon(self, rank: int, key: Key) -> Ticket:
         if rank in self._lives:
             await self._lives[rank].end()
-        self.check_running()
-        address = await self._keepers.start(self._keep, rank, key)
-        self.check_running()
-        return Ticket(str(address), key.to_bytes())
+        await self._check_still_wanted()
+        started: Started = await self._keepers.start(self._keep, rank, key)
+        await self._check_still_wanted()
+        self._advice[rank] = started.advice
+        return Ticket(str(started.address), key.to_bytes())
 
     @trio.lowlevel.enable_ki_protection
     async def _keep(self, rank: int, key: Key, task_status: trio.TaskStatus[Any]) -> None:
         life = self._lives[rank] = _Life(trio.CancelScope(), trio.Event())
-        address = None
+        started = None
         try:
             with life.scope:
-                async with self._starts[rank](key, self.node.settings) as (address, tethers):
-                    task_status.started(address)
-                    await race(*(functools.partial(self._watch, rank, each) for each in tethers))
+                async with self._starts[rank](key, self.node.settings) as started:
+                    task_status.started(started)
+                    await race(*(partial(self._watch, rank, each) for each in started.tethers))
         finally:
             life.ended.set()
-        if address is None:
+        if started is None:
             self.check_running()  # raises: only the mesh's end cuts a start short
 
     async def _watch(self, rank: int, tether: Tether) -> None:
@@ -151,5 +164,5 @@ def open_launched_hosts(
     fold_logs: bool,
     settings: Settings | None,
 ) -> AbstractAsyncContextManager[HostMesh]:
-    create = functools.partial(_LaunchedHosts, name=name, starts=starts)
+    create = partial(_LaunchedHosts, name=name, starts=starts)
     return open_hosts(create, stream_logs, fold_logs, settings)

@@ -43,9 +43,10 @@ class Slurm(Launcher):
     """Submit a new job even from inside another."""
 
     partition: str | None = name(default=None)
-    """This and the rest describe a new job, and have no effect on an existing one."""
+    """The partition of a new job. Like those below, it has no effect on an existing one."""
 
     account: str | None = name(default=None)
+    """The account that is charged."""
 
     time: str | int | None = option(
         Name | Count, 'a number of minutes or a string such as "2:00:00"', default=None
@@ -55,8 +56,10 @@ class Slurm(Launcher):
     gpus_per_node: str | int | None = option(
         Name | Count, 'a whole number from 1 up or a string such as "h100:8"', default=None
     )
+    """The number of GPUs, or their type and number."""
 
     cpus_per_node: int | None = count()
+    """Many sites give only one unless asked."""
 
     memory: str | None = option(Name, 'a string such as "64G"', default=None)
     """The memory of each node."""
@@ -128,4 +131,6 @@ class Slurm(Launcher):
             env=environment(),
             first_input=key_as_input(key),
         ) as srun:
-            yield Started(Address(node.address, (await served_address(srun)).port), [srun])
+            address = Address(node.address, (await served_address(srun)).port)
+            advice = f"if a firewall guards {node.name}, set `port` to one that it lets through"
+            yield Started(address, [srun], advice)

@@ -23,6 +23,9 @@ from ._tether import Tether, ask
 
 _Destination = Annotated[str, Meta(pattern=r"\A[^-\s\x00][^\s\x00]*\Z")]
 
+_LOGGED_IN = "monarch-trio-has-logged-in"
+_LOGINS_AT_ONCE = 8  # past ten, a gateway's sshd drops connections at random
+
 # The third word of SSH_CONNECTION is the address at which the server was reached.
 _OWN_ADDRESS = 'set -- $SSH_CONNECTION; case $3 in *:*) set -- "[$3]";; *) set -- "$3";; esac'
 
@@ -68,7 +71,8 @@ class SSH(Launcher):
         Raises:
             ConnectionError: On entry, with what ssh or the daemon said.
         """
-        starts = [functools.partial(self._start, host) for host in self.hosts]
+        logins = trio.CapacityLimiter(_LOGINS_AT_ONCE)
+        starts = [functools.partial(self._start, logins, host) for host in self.hosts]
         return open_launched_hosts("ssh", starts, stream_logs, fold_logs, settings)
 
     def _ssh(self, host: str, settings: Settings, *more: str) -> list[str]:
@@ -91,44 +95,40 @@ class SSH(Launcher):
         return f'{where}; set -- --listen "$1:{self.port}" --advertise "$1:0"'
 
     @asynccontextmanager
-    async def _start(self, host: str, key: Key, settings: Settings) -> AsyncIterator[Started]:
+    async def _start(
+        self, logins: trio.CapacityLimiter, host: str, key: Key, settings: Settings
+    ) -> AsyncIterator[Started]:
+        async def log_in(name: str, options: list[str], script: str, data: bytes = b"") -> Tether:
+            # The login shell may be of another family than sh, and may print half a line.
+            remote = shlex.join(["exec", "sh", "-c", f"echo; echo {_LOGGED_IN}; {script}"])
+            command = [*self._ssh(host, settings, *options), remote]
+            async with logins:
+                ssh = Tether(name, command, settings, first_input=data)
+                await stack.enter_async_context(ssh)
+                await ssh.expect(_LOGGED_IN)
+            return ssh
+
         lines = await ask(self._ssh(host, settings, "-G"), settings)
         config = {name: value for name, _, value in (line.partition(" ") for line in lines)}
-        command = self._ssh(host, settings, "-oClearAllForwardings=yes")
-        command.append(_in_sh(self._script(self._locate(host), settings)))
-        async with Tether(f"ssh {host}", command, settings, first_input=key_as_input(key)) as ssh:
-            served = await served_address(ssh)
-            if self.tunnel:
-                shared = config.get("controlpath")
-                async with self._tunnel(host, served, shared, settings) as (address, tethers):
-                    yield Started(address, [ssh, *tethers])
-            elif host in self.addresses:
-                yield Started(served, [ssh])
-            else:
-                yield Started(attrs.evolve(served, host=config["hostname"]), [ssh])
-
-    @asynccontextmanager
-    async def _tunnel(
-        self, host: str, target: Address, shared: str | None, settings: Settings
-    ) -> AsyncIterator[Started]:
-        """This takes a second ssh, since the daemon's port is known only once it runs."""
-        with _reserved_port() as port:
-            forward = f"-L127.0.0.1:{port}:{target.authority}"
+        async with contextlib.AsyncExitStack() as stack:
+            script, data = self._script(self._locate(host), settings), key_as_input(key)
+            daemon = await log_in(f"ssh {host}", ["-oClearAllForwardings=yes"], script, data)
+            served = await served_address(daemon)
+            if not self.tunnel:
+                name = served.host if host in self.addresses else config["hostname"]
+                advice = f"if only SSH gets through to {host}, set `tunnel` to true"
+                yield Started(attrs.evolve(served, host=name), [daemon], advice)
+                return
+            # This takes a second ssh, since the daemon's port is known only once it runs.
+            port = stack.enter_context(_reserved_port())
+            forward = f"-L127.0.0.1:{port}:{served.authority}"
+            if "controlpath" in config:
+                stack.push_async_callback(_cancel_forward, config["controlpath"], forward, settings)
             # The user's config may have forwards that another session holds already.
-            options = forward, "-oClearAllForwardings=no", "-oExitOnForwardFailure=no"
-            command = [*self._ssh(host, settings, *options), _in_sh("echo; echo open; read _")]
-            try:
-                async with Tether(f"the ssh tunnel to {host}", command, settings) as ssh:
-                    await ssh.expect("open")
-                    yield Started(Address("127.0.0.1", port), [ssh])
-            finally:
-                if shared is not None:
-                    await _cancel_forward(shared, forward, settings)
-
-
-def _in_sh(script: str) -> str:
-    """The login shell, which gets the command, may be of another family."""
-    return shlex.join(["exec", "sh", "-c", script])
+            options = [forward, "-oClearAllForwardings=no", "-oExitOnForwardFailure=no"]
+            tunnel = await log_in(f"the ssh tunnel to {host}", options, "read _")
+            advice = f"if {host} forbids forwarding ports, set `tunnel` to false"
+            yield Started(Address("127.0.0.1", port), [daemon, tunnel], advice)
 
 
 @contextlib.contextmanager
