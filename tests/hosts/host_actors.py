@@ -56,6 +56,10 @@ class Probe(Actor):
         return await peer.echo.call_one(value)
 
     @endpoint
+    async def tell(self, peer: "Probe", adverb: str) -> None:
+        await getattr(peer.echo, adverb)(None)
+
+    @endpoint
     async def bounce(self, peer: "Probe", size: int) -> int:
         return len(await peer.echo.call_one(bytes(size)))
 

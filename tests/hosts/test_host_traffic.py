@@ -10,7 +10,7 @@ import trio.testing
 from host_actors import Probe, digest
 from host_rig import MiB, Relay, are_gone, open_probes, until
 
-from monarch_trio import ActorError, HostMesh, MeshFailure, Settings, open_port
+from monarch_trio import HostMesh, MeshFailure, Settings, open_port
 
 
 @pytest.fixture
@@ -68,24 +68,18 @@ async def test_actors_talk_daemon_to_daemon_at_the_advertised_address(
     assert all(relay.sent + len(relay.returned) < MiB / 4 for relay in ours)
 
 
-async def test_a_peer_that_is_another_daemon_is_an_error_that_names_the_flag(
-    start_daemon, daemons, key
+@pytest.mark.parametrize("adverb", ["cast", "call_one"])
+async def test_g3_an_unreachable_peer_is_one_failure_that_names_the_flag(
+    adverb, start_daemon, daemons, key
 ):
     mistaken = start_daemon("--advertise", daemons[1].url)
-    async with open_probes([daemons[0].url, mistaken.url], key) as probes:
-        with pytest.raises(ActorError, match=r"is not the one that was meant.*--advertise URL"):
-            await probes.slice(hosts=0).ask.call_one(probes.slice(hosts=1), 1)
-        assert (await probes.echo.call(2)).values() == [2, 2]
-
-
-async def test_a_host_that_cannot_be_dialled_can_still_dial(start_daemon, daemons, key):
-    hidden = start_daemon("--advertise", daemons[1].url)
     patient = Settings(liveness=1000)
-    async with open_probes([daemons[0].url, hidden.url], key, settings=patient) as probes:
-        first, second = probes.slice(hosts=0), probes.slice(hosts=1)
-        with pytest.raises(ActorError, match="--advertise"):
-            await first.ask.call_one(second, 1)
-        assert await second.ask.call_one(first, 2) == 2
+    complaint = f"{mistaken.url}.*is not the one that was meant.*--advertise URL"
+    with pytest.raises(MeshFailure, match=complaint):  # noqa: PT012
+        async with open_probes([daemons[0].url, mistaken.url], key, settings=patient) as probes:
+            pids = (await probes.pid.call()).values()
+            await probes.slice(hosts=0).tell.call_one(probes.slice(hosts=1), adverb)
+    await until(partial(are_gone, pids))
 
 
 async def test_all_hosts_may_dial_each_other_at_once(daemons, key):

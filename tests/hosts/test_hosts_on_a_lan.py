@@ -64,15 +64,14 @@ async def test_forwarded_ports_to_hosts_whose_names_lead_nowhere(laptop, add_nod
         assert hosts.slice(hosts=1).address == nodes[1].ip
 
 
-async def test_forwarded_ports_without_advertise_fail_only_between_hosts(laptop, add_node, key):
+async def test_forwarded_ports_need_advertise_only_for_talk_between_hosts(laptop, add_node, key):
     for port in (9000, 9001):
         laptop.start_forwarder(port, f"{add_node().ip}:7470")
-    patient = Settings(liveness=1000)
-    async with open_probes(["127.0.0.1:9000", "127.0.0.1:9001"], key, settings=patient) as probes:
-        for here, there in ((0, 1), (1, 0)):
-            with pytest.raises(ActorError, match=f"127.0.0.1:900{there}.*refused.*--advertise URL"):
-                await probes.slice(hosts=here).ask.call_one(probes.slice(hosts=there), 1)
-        assert (await probes.echo.call(2)).values() == [2, 2]
+    with pytest.raises(MeshFailure, match=r"127.0.0.1:9001.*refused.*--advertise URL"):  # noqa: PT012
+        async with open_probes(["127.0.0.1:9000", "127.0.0.1:9001"], key) as probes:
+            answers = await probes.echo.call(2)
+            await probes.slice(hosts=0).ask.call_one(probes.slice(hosts=1), 1)
+    assert answers.values() == [2, 2]
 
 
 @pytest.mark.parametrize("peers", ["through the proxy", "directly"])
@@ -118,14 +117,23 @@ async def test_g8_a_short_partition_is_survived_and_a_long_one_ends_both_sides(
         assert await probe.echo.call_one(1) == 1
 
 
-async def test_a_partition_between_two_hosts_fails_the_calls_across_it(lan, laptop, add_node, key):
-    nodes = add_node(), add_node()
-    async with open_probes([node.ip for node in nodes], key, settings=Settings(liveness=2)) as all_:
-        await assert_all_talk(all_)
+async def test_a_partition_between_two_hosts_costs_one_of_them(lan, laptop, add_node, key):
+    async def carry_on(failure):
+        await failures.send(failure)
+        return True
+
+    nodes, (failures, heard) = (add_node(), add_node()), trio.open_memory_channel(2)
+    urls = [node.ip for node in nodes]
+    async with (
+        HostMesh.attach(urls, key=key, settings=Settings(liveness=2)) as hosts,
+        hosts.spawn_procs(preload=[]).supervised(carry_on) as procs,
+        procs.spawn("probes", Probe) as probes,
+    ):
+        await assert_all_talk(probes)
         lan.partition(*nodes)
-        with pytest.raises(ActorError, match=f"MeshFailure.*{nodes[1].ip}:7470 has been silent"):
-            await all_.slice(hosts=0).ask.call_one(all_.slice(hosts=1), 1)
-        assert (await all_.echo.call(2)).values() == [2, 2]
+        (lost,) = (failure := await heard.receive()).points
+        assert f"{urls[lost.rank]}:7470) was lost to host" in str(failure)
+        assert await probes.slice(hosts=1 - lost.rank).echo.call_one(1) == 1
 
 
 async def test_a_transfer_may_take_longer_than_every_deadline(laptop, add_node, key):

@@ -54,7 +54,7 @@ class Host:
             wire.Attach: self.trunks.attach,
             wire.Locate: self.trunks.locate,
             wire.Located: self.trunks.located,
-            wire.Lost: lambda _, lost: self.trunks.lose(lost.host, lost.cause),
+            wire.Lost: self.trunks.on_lost,
             wire.Flush: functools.partial(self.start_task, self._on_flush),
             wire.Reply: self._on_reply,
             wire.Census: functools.partial(take_census, self),

@@ -31,7 +31,6 @@ class _Line:
         self.trunks: list[Trunk[Any]] = []
         self.backlog: list[tuple[bytes, int, memoryview | None]] = []
         self.opening = trio.CancelScope()
-        self.sought = False
         self.dialling = False
         self.directions: wire.Located | None = None
         self.introduced: dict[str, None] = {}
@@ -66,12 +65,12 @@ class Trunks:
 
     def open(self, host: str) -> Cause | None:
         """See to it that frames can be sent to a host, or say why they cannot."""
+        if host in self.lines:
+            return None
         if self._host.is_home:
-            return None if host in self.lines else self._why_gone(host)
-        line = self.lines.get(host) or self.lines.setdefault(host, _Line(host))
-        if not line.trunks and not line.sought:  # even if it is to dial us, for it may fail to
-            line.sought = True
-            self._host.router.send(self._host.home, wire.Locate(host))
+            return self._why_gone(host)
+        self.lines[host] = _Line(host)
+        self._host.router.send(self._host.home, wire.Locate(host))
         return None
 
     def _why_gone(self, host: str) -> Cause:
@@ -126,19 +125,30 @@ class Trunks:
             why = repr(error)
         finally:
             self._count_out()
-        self._lose_line(host, line, f"host {line.name} was lost: {why}")
+        witness = "" if self._host.is_home else f" to host {self._host.info.name}"
+        self._lose_line(host, line, f"host {line.name} was lost{witness}: {why}")
 
     def _lose_line(self, host: str, line: _Line, summary: str) -> None:
-        if self.lines.get(host) is line:
-            self.lose(host, self._host.new_cause("lost", summary, host=line.name))
+        if self.lines.get(host) is not line:
+            return
+        cause = self._host.new_cause("lost", summary, host=line.name)
+        if not (self._host.is_home or self._host.is_ending or host == self._host.home):
+            # Casts may have been lost with the line, which only the controller can hear of.
+            self._host.router.send(self._host.home, wire.Lost(host, cause))
+        self._lose(host, cause, goodbye=False)
 
-    def lose(self, host: str, cause: Cause) -> None:
+    def on_lost(self, source: str, lost: wire.Lost) -> None:
+        from_peer = self._host.is_home and host_of(source) != self._host.id
+        if not from_peer or source in self.lines:  # a host that was given up has no say
+            self._lose(lost.host, lost.cause, goodbye=from_peer or lost.cause.kind == "stopped")
+
+    def _lose(self, host: str, cause: Cause, *, goodbye: bool) -> None:
         if (line := self.lines.pop(host, None)) is None:
             return
         line.opening.cancel()
         for trunk in line.trunks:
-            if cause.kind == "stopped":
-                trunk.close()  # a goodbye frees that daemon at once
+            if goodbye:
+                trunk.close()  # which frees that daemon at once
             else:
                 trunk.abort("its host was lost")
         if self._host.is_home:
@@ -184,24 +194,19 @@ class Trunks:
         self._host.router.send(source, wire.Refused(attach.id, self._why_gone(host)))
 
     def locate(self, asker: str, locate: wire.Locate) -> None:
-        line, own = self.lines.get(locate.host), self.lines[asker]
-        if line is None or line.directions is None:
+        line, own = self.lines.get(locate.host), self.lines.get(asker)
+        if own is None or line is None or line.directions is None:
             self._host.router.send(asker, wire.Lost(locate.host, self._why_gone(locate.host)))
             return
         line.introduced[asker] = own.introduced[locate.host] = None
-        if not locate.called_off:
-            self._host.router.send(asker, line.directions)
-        notice = wire.Located(asker, own.name, None, called_off=locate.called_off)
-        self._host.router.send(locate.host, notice)
+        self._host.router.send(asker, line.directions)
+        self._host.router.send(locate.host, wire.Located(asker, own.name, None))
 
     # Elsewhere
 
     def located(self, _: str, where: wire.Located) -> None:
         line = self.lines.get(where.host)
-        if where.called_off:
-            if line is not None and not line.sought:
-                self._give_up_on_dialler(where.host, line)
-        elif where.url is None and line is None:
+        if where.url is None and line is None:
             line = self.lines[where.host] = _Line(where.name)
             self._host.start_task(self._await_dialler, where.host, line)
         elif where.url is not None and line is not None and not line.trunks and not line.dialling:
@@ -210,9 +215,6 @@ class Trunks:
 
     async def _await_dialler(self, host: str, line: _Line) -> None:
         await trio.sleep(self._host.settings.handshake + self._host.settings.liveness)
-        self._give_up_on_dialler(host, line)
-
-    def _give_up_on_dialler(self, host: str, line: _Line) -> None:
         if not line.trunks:
             self._lose_line(host, line, self._unreachable(line, "it did not manage to dial us"))
 
@@ -222,7 +224,6 @@ class Trunks:
                 self.add(where.host, line.name, (await self._dial(where, None, line))[0])
         except DialError as error:
             if not line.trunks:
-                self._host.router.send(self._host.home, wire.Locate(where.host, called_off=True))
                 self._lose_line(where.host, line, self._unreachable(line, str(error)))
 
     def _unreachable(self, line: _Line, why: str) -> str:

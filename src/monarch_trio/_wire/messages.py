@@ -494,7 +494,7 @@ class Died(Message):
 
 
 class Lost(Message):
-    """A whole host is out of reach. From a controller: stop trying to reach it."""
+    """A whole host is out of reach. To the home daemon: give that host up."""
 
     host: str
     cause: Cause
@@ -502,7 +502,6 @@ class Lost(Message):
 
 class Locate(Message):
     host: str
-    called_off: bool = False  # the directions led nowhere, so that host need not expect the asker
 
 
 class Located(Message):
@@ -511,7 +510,6 @@ class Located(Message):
     url: str | None  # None: that host is about to dial you
     ca: str | None = None
     direct: bool = False
-    called_off: bool = False
 
 
 _ANY_MESSAGE: Any = functools.reduce(operator.or_, Message.__subclasses__())
