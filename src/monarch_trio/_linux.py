@@ -81,6 +81,7 @@ async def wait_for_exit(pid: int) -> None:
 
 
 class Usage(NamedTuple):
+    pid: int
     memory: int
     """Resident bytes."""
     cpu_seconds: float
@@ -91,7 +92,7 @@ def usage_of(pid: int) -> Usage:
     fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
     user, system, born = (int(fields[at]) / os.sysconf("SC_CLK_TCK") for at in (11, 12, 19))
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - born
-    return Usage(int(fields[21]) * mmap.PAGESIZE, user + system, age)
+    return Usage(pid, int(fields[21]) * mmap.PAGESIZE, user + system, age)
 
 
 def anonymous_file(size: int, name: str = "monarch_trio") -> int:
