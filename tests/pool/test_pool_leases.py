@@ -1,6 +1,7 @@
 """Leasing worlds from a provider."""
 
 import re
+import signal
 import subprocess
 import sys
 from functools import partial
@@ -25,6 +26,21 @@ async def main(url, key):
         await trio.sleep_forever()
 
 trio.run(main, *sys.argv[1:])
+"""
+
+LOCAL_HOLDER = """
+import contextlib, signal, trio
+from monarch_trio.pool import *
+
+async def main():
+    async with local_bootstrap(preload=False) as pool, pool.provider.new_hosts() as hosts:
+        async with hosts.spawn_procs():
+            print("holding")
+            await trio.sleep_forever()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with contextlib.suppress(KeyboardInterrupt):
+    trio.run(main)
 """
 
 
@@ -80,6 +96,20 @@ def is_running(pid):
         return psutil.Process(pid).num_fds() > 0
     except psutil.Error:
         return False
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
+def test_a_local_pool_ends_with_its_controller(number):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-uc", LOCAL_HOLDER], **pipes) as controller:
+        try:
+            assert controller.stdout.readline() == "holding\n"
+            family = psutil.Process(controller.pid).children(recursive=True)
+            controller.send_signal(number)
+            assert controller.communicate(timeout=60) == ("", "")  # every daemon has its stderr
+        finally:
+            controller.kill()
+    assert not [each for each in family if is_running(each.pid)]
 
 
 async def test_waiters_take_turns_and_a_cancelled_one_holds_nothing():

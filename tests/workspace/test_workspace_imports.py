@@ -3,6 +3,7 @@
 import importlib
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -73,7 +74,10 @@ async def test_actors_spawned_after_a_reload_use_the_new_code(one_host, tmp_path
         async with procs.spawn("greeter", greeter) as greeters:
             return await greeters.greet.call_one()
 
-    async with one_host.spawn_procs(preload=[]) as procs:
+    def keep_bytecode():
+        sys.dont_write_bytecode = False
+
+    async with one_host.spawn_procs(bootstrap=keep_bytecode) as procs:
         assert await greet() == "hello, Ann"  # imported from the original
         write(package, {"actor.py": GREETER % "Bob"})
         await one_host.sync_workspace(workspace, auto_reload=True)
@@ -161,6 +165,7 @@ trio.run(main)
 """
 
 
+@pytest.mark.timeout(300)
 @pytest.mark.skipif(not CONDA_ENV.exists(), reason=".ci/run makes the environment, with micromamba")
 def test_procs_run_in_the_shipped_conda_environment(tmp_path):
     libraries = [Path(each.__file__).parents[1] for each in (monarch_trio, trio)]
