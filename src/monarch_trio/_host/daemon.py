@@ -143,7 +143,13 @@ class Daemon:
         return bound
 
     async def dial(
-        self, where: wire.Located, greeting: bytes, key: bytes | None, settings: Settings
+        self,
+        where: wire.Located,
+        greeting: bytes,
+        key: bytes | None,
+        settings: Settings,
+        *,
+        persist: bool = False,
     ) -> tuple[Trunk[Any], bytes]:
         from .._network.keys import Key
 
@@ -152,7 +158,13 @@ class Daemon:
         assert station is not None
         address = Address.parse(where.url or "")
         return await station.dial(
-            address, greeting, ca=where.ca, key=given, settings=settings, direct=where.direct
+            address,
+            greeting,
+            ca=where.ca,
+            key=given,
+            settings=settings,
+            direct=where.direct,
+            persist=persist,
         )
 
     def _admit(self, greeting: bytes, trunk: Trunk[Any]) -> bytes:

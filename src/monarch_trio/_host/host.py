@@ -115,7 +115,9 @@ class Host:
     async def dial(self, where: wire.Located, key: bytes | None) -> tuple[Trunk[Any], bytes]:
         assert where.url is not None
         hello = wire.Hello(self.home, self.id, where.host, attrs.asdict(self.settings), where.url)
-        return await self.daemon.dial(where, wire.pack(hello), key, self.settings)
+        # Attaching may fail at once, but a peer is first dialled in the middle of a run.
+        persist = not self.is_home
+        return await self.daemon.dial(where, wire.pack(hello), key, self.settings, persist=persist)
 
     def on_host_lost(self, host: str, cause: wire.Cause) -> None:
         if host == self.home:

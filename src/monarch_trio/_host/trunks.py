@@ -214,7 +214,8 @@ class Trunks:
             self._host.start_task(self._dial_peer, where, line)
 
     async def _await_dialler(self, host: str, line: _Line) -> None:
-        await trio.sleep(self._host.settings.handshake + self._host.settings.liveness)
+        settings = self._host.settings  # the directions may take a lease, and so may the dialling
+        await trio.sleep(2 * settings.liveness + settings.handshake)
         if not line.trunks:
             self._lose_line(host, line, self._unreachable(line, "it did not manage to dial us"))
 

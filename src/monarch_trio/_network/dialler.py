@@ -32,9 +32,20 @@ class Dialler:
     last_failure: str | None = None
     """Why the latest attempt to reconnect failed, if it did."""
 
-    async def open(self, greeting: bytes) -> tuple[Connection, bytes]:
-        """Ask for a new trunk, once. Returns its first connection and the listener's answer."""
+    async def open(self, greeting: bytes, *, persist: bool) -> tuple[Connection, bytes]:
+        """Ask for a new trunk. Returns its first connection and the listener's answer."""
         request = Open(self.trunk_id, PYTHON_VERSION, self.settings.liveness, greeting)
+        last_try = trio.current_time() + self.settings.liveness
+        while True:
+            try:
+                return await self._open_once(request)
+            except Broken as failure:
+                final = isinstance(failure, WrongPeer | NobodyListens)
+                if final or not persist or trio.current_time() >= last_try:
+                    raise
+            await trio.sleep(self.settings.liveness / _KNOCKS_PER_LEASE)
+
+    async def _open_once(self, request: Open) -> tuple[Connection, bytes]:
         with _deadline(self.settings.handshake) as scope:
             connection, handshake = await self._knock()
             scope.shield = True  # a listener that has admitted us would wait out a whole lease

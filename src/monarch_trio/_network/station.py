@@ -63,6 +63,7 @@ class Station(Generic[BlobT]):
         key: Key | None = None,
         settings: Settings | None = None,
         direct: bool = False,
+        persist: bool = False,
     ) -> tuple[Trunk[BlobT], bytes]:
         """Return a new trunk and the listener's answer, or raise `DialError`.
 
@@ -70,6 +71,9 @@ class Station(Generic[BlobT]):
         ``settings`` replace the station's. ``direct`` says that no proxy or forward lies in
         between, so that a refused redial proves the peer gone. Once the listener has been asked,
         cancellation waits for its answer, so that the caller can close the trunk.
+
+        With ``persist``, trouble on the network is borne for a lease, as it would be later on. The
+        answer is then empty if the first one went missing.
         """
         if len(greeting) > LARGEST_GREETING:
             raise ValueError(f"a greeting may have {LARGEST_GREETING} bytes, not {len(greeting)}")
@@ -83,7 +87,7 @@ class Station(Generic[BlobT]):
             trunk_id=self._network.random_bytes(_TRUNK_ID_SIZE),
         )
         try:
-            connection, answer = await dialler.open(greeting)
+            connection, answer = await dialler.open(greeting, persist=persist)
         except Broken as failure:
             raise DialError(f"cannot reach {address}: {failure}") from None
         trunk = Trunk(dialler.settings.liveness, self._allocate, dialler)
@@ -131,7 +135,7 @@ class Station(Generic[BlobT]):
         """Return whether a trunk has taken the connection."""
         handshake, request = await connection.open(self._authenticate)
         try:
-            if isinstance(request, Open):
+            if isinstance(request, Open) and request.trunk_id not in self._admitted:
                 trunk, answer = self._open_trunk(request, admit)
             else:
                 trunk, answer = self._find_trunk(request), b""
@@ -165,7 +169,7 @@ class Station(Generic[BlobT]):
         self._admitted[request.trunk_id] = trunk
         return trunk, answer
 
-    def _find_trunk(self, request: Join) -> Trunk[BlobT]:
+    def _find_trunk(self, request: Request) -> Trunk[BlobT]:
         if request.trunk_id not in self._admitted:
             raise Refused("the host no longer knows this link; it has restarted or given up on us")
         return self._admitted[request.trunk_id]
