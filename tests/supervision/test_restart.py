@@ -17,7 +17,7 @@ from supervised_actors import (
 )
 
 from monarch_trio import ActorError, HostMesh, MeshFailure, Restart
-from monarch_trio.testing import kill_procs
+from monarch_trio.testing import Hold, kill_procs
 
 two_hosts = pytest.mark.cluster(hosts=2)
 
@@ -309,3 +309,14 @@ async def test_all_procs_restart_as_one_and_deaths_meanwhile_cost_nothing(hosts)
 def test_a_policy_that_makes_no_sense(arguments, error):
     with pytest.raises(error):
         Restart(*arguments)
+
+
+@two_hosts
+async def test_news_of_a_failure_and_a_death_at_once_cost_one_restart(simulation, simulated_hosts):
+    async with open_counters(simulated_hosts, on_actors=Restart(1)) as (counters, _):
+        victim = counters.slice(rank=3)
+        simulation.inject(Hold(1, "controller", seconds=2))
+        await victim.stumble.cast()
+        await trio.sleep(1)
+        await kill_procs(victim)
+        assert await add(counters) == [1, 1, 1, 1]

@@ -148,7 +148,6 @@ class OwnedActors(Owned):
             self._protect(wanted=True)
 
     async def _revive(self, addresses: Sequence[str]) -> None:
-        self.condemned.update(addresses)
         if self.base is not None and self.base.restarts_all_ranks:
             await self.base.wait_for_restarts(addresses)
         await self._take_down([each for each in addresses if each not in self.dead], hold=True)

@@ -276,7 +276,7 @@ class Owned:
         base = self.base
         if self.restarts_all_ranks or (base and base.restarts_all_ranks and base._repair_scopes):
             addresses = [each for each in self.ranks if each not in self.written_off]
-            self.condemned.update(addresses)
+        self.condemned.update(addresses)  # until the repair has taken them down
         for earlier, ranks in self._repair_scopes.items():
             if not ranks.isdisjoint(addresses) and ranks <= self.written_off.union(addresses):
                 earlier.cancel()
@@ -292,6 +292,7 @@ class Owned:
 
     async def _repair(self, scope: trio.CancelScope, addresses: Sequence[str]) -> None:
         with scope:
+            await trio.lowlevel.checkpoint_if_cancelled()
             await self._revive(addresses)
         del self._repair_scopes[scope]
         self._repaired.unpark_all()
