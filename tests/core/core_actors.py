@@ -18,6 +18,17 @@ async def wait_at_gate(port):
     await opened.receive()
 
 
+def rank_at_spawn():
+    return context().actor_instance.rank.rank
+
+
+async def fail_in_the_background(error):
+    async def fail():
+        raise error
+
+    context().nursery.start_soon(fail)
+
+
 def start_stray():
     """Start a process that leaves its session, loses its parent and ignores SIGTERM."""
     command = ["setsid", "sh", "-c", "trap '' TERM; sleep 600 >/dev/null & echo $!"]

@@ -5,7 +5,7 @@ import operator
 import pytest
 import trio
 import trio.testing
-from core_actors import Probe, wait_at_gate
+from core_actors import Probe, rank_at_spawn, wait_at_gate
 from core_support import drain, procs_on, spawned, stalled
 from shared_hosts import on_hosts
 
@@ -23,10 +23,6 @@ from monarch_trio import (
     open_port,
     send,
 )
-
-
-def rank_at_spawn():
-    return context().actor_instance.rank.rank
 
 
 @on_hosts

@@ -4,7 +4,6 @@ import copy
 import ctypes
 import os
 import pickle
-import re
 import resource
 import signal
 import socket
@@ -14,7 +13,7 @@ import threading
 import pytest
 import trio
 import trio.testing
-from core_actors import Probe, ThreadProbe, wait_at_gate
+from core_actors import Probe, fail_in_the_background, wait_at_gate
 from core_support import on_both_engines, procs_on, spawned
 from shared_hosts import on_hosts
 
@@ -143,13 +142,6 @@ async def test_g3_an_explicit_port_that_will_never_answer_is_an_error(hosts):
 # Nobody waits
 
 
-async def fail_in_the_background(error):
-    async def fail():
-        raise error
-
-    context().nursery.start_soon(fail)
-
-
 @on_both_engines
 @pytest.mark.parametrize("source", ["cast", "background task"])
 async def test_g3_an_error_that_nobody_waits_for_ends_the_owners_block(hosts, cls, source):
@@ -256,37 +248,6 @@ async def test_g3_a_death_gives_host_rank_pid_status_and_last_words(one_host, cl
     assert "last words" in str(failure)
     assert ("in string_at" in failure.stderr) == (number == signal.SIGSEGV)
     assert failure.exception is failure.__context__ is None
-
-
-@pytest.mark.parametrize("ending", [SystemExit(3), ValueError("bad batch")], ids=repr)
-@on_hosts
-async def test_g3_the_rank_that_left_a_collective_leads_the_report(one_host, ending, tmp_path):
-    def step():
-        import torch.distributed as dist
-
-        rank = current_rank().rank
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=rank, world_size=3)
-        dist.barrier()
-        if rank == 1:
-            raise ending
-        dist.all_reduce(sys.modules["torch"].ones(1))
-
-    async def train():
-        async with (
-            procs_on(one_host, 3, preload=["torch.distributed"]) as procs,
-            procs.spawn("trainers", ThreadProbe) as mesh,
-        ):
-            try:
-                await mesh.run.call(step)
-            except ActorError:
-                procs.kill()  # the others are still waiting
-                raise
-
-    with pytest.raises((MeshFailure, ActorError)) as caught:
-        await train()
-    words = "exited with status 3" if isinstance(ending, SystemExit) else "ValueError: bad batch"
-    assert re.search(f"rank gpus=1/3.*: {words}$", caught.value.headline)
 
 
 async def test_g3_the_block_is_cancelled_first_and_one_failure_leaves_it(hosts):

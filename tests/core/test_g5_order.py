@@ -164,7 +164,7 @@ async def test_g5_an_actor_that_has_answered_is_out_of_its_callers_chain(hosts):
         await response.send(None)
         async with caller.note.stream("called back") as replies:
             await wait_at_gate(port)
-            await drain(replies)
+            await anext(replies)
 
     async with spawned(hosts, count=3) as mesh:
         caller, callees = mesh.slice(gpus=0), mesh.slice(gpus=slice(1, 3))

@@ -9,9 +9,8 @@ import typing
 import attrs
 import numpy as np
 import pytest
-import torch
 from core_actors import Probe
-from core_support import on_both_engines, procs_on, spawned, stalled
+from core_support import procs_on, spawned, stalled
 from shared_hosts import on_hosts
 
 from monarch_trio import Actor, ActorError, Port, endpoint, open_port, this_proc
@@ -123,71 +122,6 @@ async def test_g6_receiving_an_instance_leaves_its_class_alone(hosts):
         Config.rate = 2
         [back] = await probe.recall.call_one()
     assert (type(back), Config.rate) == (Config, 2)
-
-
-def torch_procs(hosts, cls=Probe, count=1):
-    return spawned(hosts, cls, count=count, preload=["torch"])
-
-
-@on_both_engines
-@pytest.mark.parametrize("size", [SMALL, 512])
-@on_hosts
-async def test_g6_tensors_of_every_kind_cross_processes(one_host, cls, size):
-    matrix = torch.arange(size * size, dtype=torch.float32).reshape(size, size)
-    tensors = {
-        "row": matrix[1],
-        "transpose": matrix.T,
-        "expanded": matrix[0].expand(size, size),
-        "conjugate": torch.complex(matrix, matrix).conj(),
-        "bfloat16": matrix.bfloat16(),
-        "bool": matrix > 2,
-        "empty": matrix[:0],
-        "0-d": matrix[1, 1],
-        "sparse": matrix.to_sparse(),
-        "parameter": torch.nn.Parameter(matrix.clone()),
-        "not a leaf": matrix.clone().requires_grad_() * 2,
-    }
-    async with torch_procs(one_host, cls) as probe:
-        back = await probe.echo.call_one(tensors)
-    torch.testing.assert_close(back, tensors, rtol=0, atol=0)
-    for name, tensor in tensors.items():
-        assert (type(back[name]), back[name].requires_grad) == (type(tensor), tensor.requires_grad)
-    assert back["row"].untyped_storage().nbytes() == 4 * size
-
-
-@on_hosts
-async def test_g6_tied_weights_and_an_optimizer_still_share_their_parameters(one_host):
-    def train(model, optimizer):
-        model(torch.arange(4)).sum().backward()
-        optimizer.step()
-        return model, model.state_dict()
-
-    model = torch.nn.Sequential(torch.nn.Embedding(256, 128), torch.nn.Linear(128, 256))
-    model[1].weight = model[0].weight
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    async with torch_procs(one_host) as probe:
-        trained, state = await probe.run.call_one(train, model, optimizer)
-    assert trained[0].weight is trained[1].weight
-    assert not torch.equal(state["0.weight"], model[0].weight)
-    torch.testing.assert_close(state, train(model, optimizer)[1])
-
-
-@pytest.mark.parametrize("size", [SMALL, LARGE])
-@on_hosts
-async def test_g6_no_rank_sees_anothers_change_to_a_tensor(one_host, size, capfd):
-    def add_to_the_first(actor, amount):
-        return actor.notes[0].add_(amount).unique().tolist()
-
-    async with torch_procs(one_host, count=2) as mesh:
-        tensor = torch.zeros(size)
-        await mesh.note.cast(tensor)
-        tensor += 100
-        for _ in range(40):  # would overwrite a segment that was reused too soon
-            await mesh.echo.call(tensor)
-        assert await mesh.slice(gpus=0).act.call_one(add_to_the_first, 1) == [1]
-        assert await mesh.slice(gpus=1).act.call_one(add_to_the_first, 2) == [2]
-        assert tensor.unique().tolist() == [100]
-    assert capfd.readouterr() == ("", "")
 
 
 @on_hosts

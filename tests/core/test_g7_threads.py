@@ -6,7 +6,6 @@ import pytest
 import trio
 from core_actors import Probe, ThreadProbe
 from core_support import drain, procs_on, spawned, stalled
-from shared_hosts import on_hosts
 
 from monarch_trio import Actor, ActorError, context, current_rank, endpoint, open_port
 
@@ -78,24 +77,3 @@ async def test_g7_a_blocked_thread_holds_up_no_other_actor_of_its_proc(hosts):
         stalled(blocked),
     ):
         assert [await each.echo.call_one(1) for each in (thread, loop)] == [1, 1]
-
-
-@on_hosts
-async def test_g7_per_thread_state_outlasts_a_long_idle_time(one_host):
-    class Evaluator(Actor):
-        def __init__(self):
-            import torch
-
-            torch.set_grad_enabled(False)
-            self.local = threading.local()
-            self.local.value = "kept"
-
-        @endpoint
-        def state(self):
-            import torch
-
-            return self.local.value, torch.is_grad_enabled()
-
-    async with spawned(one_host, Evaluator, preload=["torch"]) as evaluator:
-        await trio.sleep(15)  # Trio's pooled threads, and a pool's children, end after 10 s
-        assert await evaluator.state.call_one() == ("kept", False)

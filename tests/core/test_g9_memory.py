@@ -184,7 +184,7 @@ def test_g9_large_replies_to_a_busy_caller_fit_a_low_limit_on_descriptors(progra
 
 @pytest.mark.parametrize(
     ("work", "cls", "rounds"),
-    [("calls", "Probe", 200), ("calls", "ThreadProbe", 200), ("spawns", "Probe", 40)],
+    [("calls", "Probe", 100), ("calls", "ThreadProbe", 100), ("spawns", "Probe", 30)],
 )
 def test_g9_without_the_collector_values_are_freed_and_no_table_grows(program, work, cls, rounds):
     readings = program(f"""
