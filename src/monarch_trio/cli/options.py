@@ -11,7 +11,7 @@ from .._network.address import Address
 from .._network.keys import LARGEST_FILE, Key
 
 
-class _Parsed(click.ParamType):
+class _Parsed(click.ParamType):  # type: ignore[type-arg]  # older releases take no argument
     def __init__(self, name: str, parse: Callable[[str], object]) -> None:
         self.name = name
         self._parse = parse
