@@ -9,6 +9,14 @@ from monarch_trio import Actor, Port, RemoteBuffer, context, endpoint
 
 
 class Holder(Actor):
+    def __init__(self) -> None:
+        self.tensor = torch.zeros(2)
+        self.first = RemoteBuffer(self.tensor)
+
+    @endpoint
+    def share(self) -> RemoteBuffer:
+        return self.first
+
     @endpoint
     def offer(self, tensor: torch.Tensor) -> RemoteBuffer:
         self.tensor = tensor

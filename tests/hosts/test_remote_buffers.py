@@ -61,7 +61,7 @@ async def test_views_parameters_and_inference_tensors_of_the_controller(two_host
 @on_hosts
 async def test_a_buffer_is_served_while_its_owner_is_busy(two_hosts):
     async with open_holders(two_hosts) as (owner, _), trio.open_nursery() as nursery:
-        buffer = await owner.offer.call_one(torch.zeros(2))
+        buffer = await owner.share.call_one()
         port, started = open_port(None)
         nursery.start_soon(owner.spin_until_overwritten.call_one, port)
         await started.receive()

@@ -2,6 +2,7 @@
 
 import collections
 import sys
+import time
 
 import trio
 
@@ -123,6 +124,12 @@ class ThreadedCounter(Actor):
         return self.count
 
     @endpoint
+    def hang(self) -> None:
+        context().run(report, "hanging")
+        while True:
+            time.sleep(1)
+
+    @endpoint
     def stumble(self) -> None:
         raise ValueError("the first cause")
 
@@ -171,21 +178,29 @@ class Supervisor(Parent):
         return self.failures
 
 
-class Replacer(Actor):
-    """Has a thread of its own, and so does its ``__supervise__``."""
-
+class Foreman(Actor):
     def __init__(self, procs: ProcMesh) -> None:
         self.procs = procs
         self.replacements = 0
 
     async def __setup__(self):
         self.child = await self.procs.spawn("child", Counter).start()
+        await report("the child is ready")
 
-    def __supervise__(self, failure):
+    async def __supervise__(self, failure):
         self.replacements += 1
-        context().run(self.child.stop)
-        context().run(self.__setup__)
+        await self.child.stop()
+        await self.__setup__()
         return True
+
+    @endpoint
+    async def state(self) -> tuple[int, Counter]:
+        return self.replacements, self.child
+
+
+class ThreadedForeman(Foreman):
+    def __supervise__(self, failure):
+        return context().run(super().__supervise__, failure)
 
     @endpoint
     def state(self) -> tuple[int, Counter]:

@@ -16,7 +16,7 @@ from supervised_actors import (
     open_journal,
 )
 
-from monarch_trio import ActorError, HostMesh, MeshFailure, Restart
+from monarch_trio import ActorError, HostMesh, MeshFailure, Restart, Settings
 from monarch_trio.testing import Hold, kill_procs
 
 two_hosts = pytest.mark.cluster(hosts=2)
@@ -289,6 +289,23 @@ async def test_all_ranks_of_an_actor_mesh_restart_as_one(hosts):
         await counters.slice(rank=2).stumble.cast()
         await journal.wait_for.call_one("setup 0")
         assert await add(counters) == [1, 1, 1, 1]
+
+
+@pytest.mark.cluster(settings=Settings(grace=0.5))
+async def test_a_rank_that_hangs_gets_a_new_proc_when_all_restart(hosts):
+    policy = Restart(1, all_ranks=True)
+    async with open_counters(hosts, ThreadedCounter, on_actors=policy) as (counters, journal):
+        await counters.slice(rank=0).hang.cast()
+        await journal.wait_for.call_one("hanging")
+        await kill_procs(counters.slice(rank=1))
+        assert await add(counters) == [1, 1]
+        assert "bootstrap 0" in await journal.take.call_one()
+
+
+async def test_a_policy_on_procs_does_not_cover_an_actors_own_failure(simulated_hosts):
+    with pytest.raises(MeshFailure, match="the first cause"):
+        async with open_counters(simulated_hosts, on_procs=Restart(9)) as (counters, _):
+            await counters.stumble.cast()
 
 
 @two_hosts

@@ -4,7 +4,15 @@ import signal
 
 import pytest
 import trio
-from supervised_actors import Counter, Holder, Parent, Replacer, Supervisor, open_journal
+from supervised_actors import (
+    Counter,
+    Foreman,
+    Holder,
+    Parent,
+    Supervisor,
+    ThreadedForeman,
+    open_journal,
+)
 
 from monarch_trio import MeshFailure, Restart
 from monarch_trio.testing import CrashHost, kill_procs
@@ -225,12 +233,13 @@ async def test_an_owner_hears_only_once_its_childs_budget_is_spent(hosts):
         assert "bootstrap 1 was spoilt" in str(failure)
 
 
-async def test_an_owner_with_a_thread_can_replace_its_child(hosts):
-    async with hosts.spawn_procs(preload=[]) as procs, procs.spawn("o", Replacer, procs) as owner:
+@pytest.mark.parametrize("cls", [Foreman, ThreadedForeman])
+async def test_an_owner_can_replace_its_child(hosts, cls):
+    async with hosts.spawn_procs(preload=[]) as procs, procs.spawn("o", cls, procs) as owner:
         journal = await open_journal()
         _, old = await owner.state.call_one()
         await old.stumble.cast()
-        await journal.wait_for.call_one("setup 0", 2)
+        await journal.wait_for.call_one("the child is ready", 2)
         replacements, new = await owner.state.call_one()
         assert (replacements, await new.add.call_one()) == (1, 1)
         with pytest.raises(MeshFailure):

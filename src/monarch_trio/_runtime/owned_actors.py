@@ -9,7 +9,7 @@ import trio
 
 from .._errors import describe_error, describe_ranks, logger
 from .._shape import Region
-from .._supervision import Policy
+from .._supervision import Budget, Policy
 from .._transport.link import Blob
 from .._wire import messages as wire
 from .calls import MeshRef
@@ -134,17 +134,12 @@ class OwnedActors(Owned):
     def wants_restart(self, reprieve: wire.Reprieve | None) -> bool:
         if reprieve is wire.Reprieve.MESH:
             return True
-        if reprieve is wire.Reprieve.NONE or self.budget is None or not self.budget.spend():
-            return False
-        if self.budget.is_spent:  # so no proc is to be started again for this mesh's sake
-            self._protect(wanted=False)
-            self.node.start_task(self._protect_from, self.budget.next_at)
-        return True
+        return reprieve is not wire.Reprieve.NONE and bool(self.budget and self.budget.spend())
 
-    async def _protect_from(self, moment: float) -> None:
-        with trio.move_on_at(moment):
+    async def _protect_again(self, budget: Budget) -> None:
+        with trio.move_on_at(budget.next_at):
             await self.ended.wait()
-        if not self.ended.is_set() and self.budget is not None and not self.budget.is_spent:
+        if not self.ended.is_set() and not budget.is_spent:
             self._protect(wanted=True)
 
     async def _revive(self, addresses: Sequence[str]) -> None:
@@ -154,6 +149,12 @@ class OwnedActors(Owned):
         self.condemned.difference_update(addresses)
         for address in addresses:
             self.dead.pop(address, None)
+        if self.budget is not None and self.budget.is_spent:
+            self._protect(wanted=False)  # no proc is to be started again for this mesh's sake
+            self.node.start_task(self._protect_again, self.budget)
+        await self._spawn_again(addresses)
+
+    async def _spawn_again(self, addresses: Sequence[str]) -> None:
         # In their first order, since an actor may rely on what an older one did to its proc.
         neighbours = self.base.tenants if self.base else ()
         for older in list(itertools.takewhile(lambda each: each is not self, neighbours)):
