@@ -291,9 +291,11 @@ class Owned:
             await self._repaired.park()
 
     async def _repair(self, scope: trio.CancelScope, addresses: Sequence[str]) -> None:
-        with scope:
-            await trio.lowlevel.checkpoint_if_cancelled()
-            await self._revive(addresses)
-        del self._repair_scopes[scope]
-        self._repaired.unpark_all()
+        try:
+            with scope:
+                await trio.lowlevel.checkpoint_if_cancelled()
+                await self._revive(addresses)
+        finally:  # also if this mesh is abandoned, since younger ones may be waiting for it
+            del self._repair_scopes[scope]
+            self._repaired.unpark_all()
         self._on_repairs(busy=bool(self._repair_scopes))

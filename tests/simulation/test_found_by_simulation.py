@@ -1,0 +1,39 @@
+"""Faults of the runtime that the model test has found. Each is swept over moments and seeds."""
+
+import contextlib
+
+import pytest
+import trio
+from toy_programs import Log
+
+from monarch_trio import MeshFailure, Restart
+from monarch_trio.testing import KillProc, Simulation, current_simulation, kill_procs
+
+
+def test_a_death_just_as_a_supervised_mesh_begins_to_stop():
+    async def program(hosts, turns):
+        async with hosts.spawn_procs() as procs:
+            async with procs.spawn("log", Log).supervised(Restart(1)):
+                current_simulation().inject(KillProc(0))
+                for _ in range(turns):
+                    await trio.lowlevel.checkpoint()
+
+    for seed in range(40):
+        with contextlib.suppress(MeshFailure):
+            Simulation(None, seed=seed).run(program, seed % 5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_an_actor_comes_back_though_an_older_one_is_abandoned_during_its_restart(seed):
+    async def program(hosts):
+        async with (
+            hosts.spawn_procs().supervised(Restart(1)) as procs,
+            procs.spawn("older", Log) as older,
+            procs.spawn("younger", Log) as younger,
+        ):
+            await kill_procs(procs)
+            await trio.lowlevel.checkpoint()
+            older.cancel()
+            return await younger.add.call_one(0)
+
+    assert Simulation(1, seed=seed).run(program) == 1
