@@ -13,7 +13,7 @@ from typing import NamedTuple
 import trio
 from model_state import Sent, State, accept, pick, ranks_in, some_of
 
-from monarch_trio import ActorError, MeshFailure, Restart, Settings, open_port, send
+from monarch_trio import ActorError, HostMesh, MeshFailure, Restart, Settings, open_port, send
 from monarch_trio._nurseries import open_hidden_nursery
 from monarch_trio.testing import (
     CrashHost,
@@ -41,6 +41,8 @@ WEIGHTS = {
     "adopt": 1,
     "report": 1,
     "defer": 1,
+    "reenter": 1,
+    "visit": 1,
     "wait": 1,
     "interrupt": 2,
     "doom": 1,
@@ -228,6 +230,10 @@ class Model(State):
         assert (await actors.report.call()).values() == [[True]] * len(actors)
 
     @to_actors
+    async def reenter(self, mesh, actors, _):
+        await actors.reenter.choose(actors)
+
+    @to_actors
     async def defer(self, mesh, actors, value):
         port, receiver = open_port(int)
         await send(actors.defer, (value,), {}, port)
@@ -259,6 +265,27 @@ class Model(State):
         mesh.fragile = True
         hosts = some_of(self.hosts, where) if where % 2 else None
         assert all(await actors.adopt.choose(hosts, where % 3 == 0))
+
+    async def visit(self, own_controller, delay, _):
+        """Open more hosts beside the rest of the scenario, use them, and leave them."""
+
+        async def visit():
+            simulation, settings = (
+                current_simulation(),
+                Settings(grace=1) if own_controller % 2 else None,
+            )
+            opening = (
+                simulation.attach(settings) if self.count else HostMesh.local(2, settings=settings)
+            )
+            try:
+                with trio.move_on_after(0.0005 * delay if delay % 2 else math.inf):
+                    async with opening as hosts, hosts.spawn_procs(name="visitors"):
+                        pass
+            except* (MeshFailure, ConnectionError):
+                if self.calm and not self.silence:
+                    raise
+
+        self.nursery.start_soon(visit)
 
     async def wait(self, length, *_):
         await trio.sleep(pick([0.0005, 0.003, 0.02, 0.3, 2], length))

@@ -9,6 +9,7 @@ import trio
 
 from monarch_trio import (
     Actor,
+    DeadlockError,
     Restart,
     context,
     current_actor_name,
@@ -107,6 +108,12 @@ class OnLoop(Recorder):
         return await self._ask(other)
 
     @endpoint
+    async def reenter(self, siblings):
+        with contextlib.suppress(DeadlockError):
+            await siblings.note.call(self.name, next(self.journal.numbers))
+            raise AssertionError("a busy actor has answered itself")
+
+    @endpoint
     async def report(self):
         return await self._report()
 
@@ -147,6 +154,10 @@ class OnThread(Recorder):
     @endpoint
     def ask(self, other):
         return context().run(self._ask, other)
+
+    @endpoint
+    def reenter(self, siblings):
+        context().run(OnLoop.reenter, self, siblings)
 
     @endpoint
     def report(self):

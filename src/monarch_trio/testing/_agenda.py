@@ -15,6 +15,10 @@ _BRIEF = 0.002
 _TURNS_AT_A_STANDSTILL, _SECONDS_FOR_THOSE = 1000, 0.1
 
 
+def _tasks_are_ready() -> bool:
+    return trio.lowlevel.current_statistics().tasks_runnable > 0
+
+
 class Agenda:
     """Calls functions at their times, between the turns of Trio's loop.
 
@@ -40,25 +44,27 @@ class Agenda:
             self._sleeper.unpark()
 
     async def run(self) -> None:
-        entries = self._entries
         while True:
-            if not self._has_work():
-                await self._sleep()
-            elif self._rng.random() >= self._dawdling:
-                self._run_until(max(entries[0][0], self.now()) + self._stride)
-            if self._has_work():
+            if self._rng.random() < self._dawdling and _tasks_are_ready():
                 await trio.lowlevel.checkpoint()
+            elif self._take_turn():
+                await trio.lowlevel.checkpoint()
+            else:
+                await self._sleep()
 
-    def _has_work(self) -> bool:
-        return bool(self._entries) and self._entries[0][0] <= self.now() + _BRIEF
-
-    def _run_until(self, end: float) -> None:
-        entries, clock = self._entries, self._clock
-        while entries and entries[0][0] <= end:
-            when, _, callback = heapq.heappop(entries)
-            while (gap := when - clock.current_time()) > 0:  # twice if a sum was rounded down
-                clock.jump(gap)
-            callback()
+    def _take_turn(self) -> bool:
+        """Go on in strides until a task is ready. Return whether more is due soon."""
+        entries, now, end = self._entries, self.now(), -math.inf
+        while entries and (when := entries[0][0]) <= now + _BRIEF:
+            if when > end:
+                if end > -math.inf and _tasks_are_ready():
+                    return True
+                end = max(when, now) + self._stride
+            while when > now:  # twice if the sum was rounded down
+                self._clock.jump(when - now)
+                now = self.now()
+            heapq.heappop(entries)[2]()
+        return False
 
     async def _sleep(self) -> None:
         self._wakes_at = self._entries[0][0] if self._entries else math.inf

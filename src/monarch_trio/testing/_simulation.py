@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 _HOSTS, _TIME_LIMIT = 2, 3600.0
 _LINES_IN_A_REPORT = 60
-_running = trio.lowlevel.RunVar["Simulation"]("simulation")
+_running = trio.lowlevel.RunVar["Simulation | None"]("simulation", None)
 
 
 @attrs.frozen
@@ -162,7 +162,7 @@ class Simulation:
         return self._world
 
     def _running_world(self) -> SimulatedWorld:
-        if not trio.lowlevel.in_trio_run() or _running.get(None) is not self:
+        if not trio.lowlevel.in_trio_run() or _running.get() is not self:
             raise RuntimeError("this works only from a task of the running simulation")
         return self._latest_world()
 
@@ -195,7 +195,7 @@ class Simulation:
             result.error.add_note("\n".join(["", *abridged(timeline(history), _LINES_IN_A_REPORT)]))
             result.error.add_note(f"\nReplay with: {replay()}")
             reraise(result.error)
-        return result.unwrap()
+        return cast(T, result.unwrap())
 
     async def _main(
         self, main: Callable[[], Awaitable[T]], clock: trio.testing.MockClock, history: History
@@ -265,6 +265,6 @@ def _logging_to(history: History, clock: trio.abc.Clock) -> Iterator[None]:
 
 def current_simulation() -> Simulation:
     """Return the simulation in which the calling task runs."""
-    if not trio.lowlevel.in_trio_run() or (simulation := _running.get(None)) is None:
+    if not trio.lowlevel.in_trio_run() or (simulation := _running.get()) is None:
         raise RuntimeError("this works only from a task of a running simulation")
     return simulation

@@ -50,6 +50,7 @@ class _Narrator:
         self._released = {
             each.target for each in self._transits if isinstance(each.message, wire.Release)
         }
+        self._heard: collections.Counter[object] = collections.Counter()
         self._requests: dict[int, str] = {}
 
     def notes(self) -> Iterator[Note]:
@@ -57,8 +58,13 @@ class _Narrator:
             transits = list(group)
             first = transits[0]
             text = self._hearing(first) if first.arrived else self._sending(transits)
-            if text:
+            if text and not (first.arrived and self._is_old_news(first)):
                 yield Note(first.time, first.step, text)
+
+    def _is_old_news(self, transit: Transit) -> bool:
+        news = transit.process, transit.frame
+        self._heard[news] += 1
+        return self._heard[news] > 1
 
     def _hearing(self, transit: Transit) -> str | None:
         message = transit.message

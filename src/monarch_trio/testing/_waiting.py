@@ -79,7 +79,7 @@ def _waits(world: SimulatedWorld) -> Iterator[tuple[str, str]]:
                 yield str(process), f"a task waits {what}"
     stacks = sys._current_frames()
     for thread in world.threads:
-        frames = list(traceback.walk_stack(stacks[thread.ident])) if thread.is_alive() else []
+        frames = list(traceback.walk_stack(stacks[thread.ident or 0])) if thread.is_alive() else []
         if users := [each for each in reversed(frames) if _is_the_users(each[0])]:
             yield thread.name, f"its thread waits at{_places(users)}"
 

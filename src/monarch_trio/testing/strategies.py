@@ -110,7 +110,7 @@ def tensors(
         kind = torch.complex64 if dtype.is_complex else torch.float32
         values = torch.rand(shape, dtype=kind, generator=generator) * 100
         base = values > 50 if dtype is torch.bool else values.to(dtype)
-        made: torch.Tensor = views[view](base)  # type: ignore[no-untyped-call]
+        made: torch.Tensor = views[view](base)
         return made
 
     return st.builds(
