@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, Self, final
 
 import torch
+import trio
 from torch import Tensor
 
 from .._shape._region import Selection
@@ -54,6 +55,7 @@ class Handle:
         self.value: Tensor | None = None
         """A copy of the shards, if they are one number that the controller supplied."""
 
+    @trio.lowlevel.enable_ki_protection  # a finalizer would swallow the KeyboardInterrupt
     def __del__(self) -> None:
         mesh = self.mesh
         mesh._engine.outbox.put_later((mesh._region.ranks, "free", self.id))
