@@ -12,11 +12,10 @@ from monarch_trio.testing import KillProc, Simulation, current_simulation, kill_
 
 def test_a_death_just_as_a_supervised_mesh_begins_to_stop():
     async def program(hosts, turns):
-        async with hosts.spawn_procs() as procs:
-            async with procs.spawn("log", Log).supervised(Restart(1)):
-                current_simulation().inject(KillProc(0))
-                for _ in range(turns):
-                    await trio.lowlevel.checkpoint()
+        async with hosts.spawn_procs() as procs, procs.spawn("log", Log).supervised(Restart(1)):
+            current_simulation().inject(KillProc(0))
+            for _ in range(turns):
+                await trio.lowlevel.checkpoint()
 
     for seed in range(40):
         with contextlib.suppress(MeshFailure):

@@ -1,6 +1,7 @@
 """Each fault does what it says."""
 
 import math
+import re
 import signal
 import threading
 import time
@@ -62,9 +63,7 @@ def test_a_silent_host_is_lost_when_its_lease_runs_out(fault):
     simulation = Simulation()
     with pytest.raises(MeshFailure, match=r"lost rank hosts=1/2: .* silent for 8 s"):
         simulation.run(seconds_for_a_call, fault)
-    [heard] = {
-        line.split()[0][:3] for line in simulation.timeline().splitlines() if "hears" in line
-    }
+    heard = re.search(r"([0-9.]+) +\d+  controller hears", simulation.timeline())[1]
     assert LEASE <= float(heard) < LEASE + 1
 
 

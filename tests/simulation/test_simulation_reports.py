@@ -1,6 +1,10 @@
 """What a failed run says, and that each check fails when the runtime is broken on purpose."""
 
+import re
+import signal
 import threading
+import time
+from pathlib import Path
 
 import pytest
 import toy_programs
@@ -71,6 +75,32 @@ def test_a_run_ends_at_its_time_limit_even_if_it_spins_under_a_shield(pause):
     report = failure_of(Simulation(time_limit=1), Stuck, program)
     assert "has not ended within 1 virtual seconds" in report
     assert "program: await trio.sleep(pause)" in report
+
+
+class Interrupter(Actor):
+    @endpoint
+    def interrupt(self):
+        signal.raise_signal(signal.SIGINT)
+        time.sleep(100)
+
+
+def test_ctrl_c_ends_a_run_and_its_threads():
+    async def program(hosts):
+        async with hosts.spawn_procs() as procs, procs.spawn("actors", Interrupter) as actors:
+            await actors.slice(hosts=0).interrupt.call_one()
+
+    threads = set(threading.enumerate())
+    with pytest.raises(KeyboardInterrupt):
+        Simulation().run(program)
+    assert set(threading.enumerate()) <= threads
+
+
+def test_the_first_listing_of_the_manual_fails_as_it_says():
+    manual = (Path(__file__).parents[2] / "docs" / "testing.md").read_text()
+    listing = re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1]
+    with pytest.raises(AssertionError) as caught:
+        exec(listing, {"__name__": "__main__"})
+    assert f"{caught.value.__notes__[-1]}\n```" in manual
 
 
 class Blocker(Actor):

@@ -45,9 +45,8 @@ class Agenda:
 
     async def run(self) -> None:
         while True:
-            if self._rng.random() < self._dawdling and _tasks_are_ready():
-                await trio.lowlevel.checkpoint()
-            elif self._take_turn():
+            dawdles = self._rng.random() < self._dawdling and _tasks_are_ready()
+            if dawdles or self._take_turn():
                 await trio.lowlevel.checkpoint()
             else:
                 await self._sleep()

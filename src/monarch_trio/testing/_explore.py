@@ -56,8 +56,9 @@ def explore(
         simulation = Simulation(hosts, seed=schedule, faults=faults, settings=settings)
         try:
             simulation.run(program)
-        except* tolerate:
-            if not simulation.statistics().faults:
+        except Exception as error:
+            _, rest = ExceptionGroup("", [error]).split(tolerate)
+            if rest is not None or not simulation.statistics().faults:
                 raise
 
     attempt()

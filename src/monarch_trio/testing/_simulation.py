@@ -117,8 +117,8 @@ class Simulation:
                 return await program(hosts, *args)
 
         def replay() -> str:
-            name = getattr(program, "__name__", None) or repr(program)
-            return f"{self!r}.run({', '.join([name, *map(repr, args)])})"
+            names = (getattr(each, "__name__", None) or repr(each) for each in (program, *args))
+            return f"{self!r}.run({', '.join(names)})"
 
         return self._execute(main, replay)
 
@@ -151,7 +151,11 @@ class Simulation:
         """Return counts for the latest run, which may still be going on."""
         world = self._latest_world()
         history = world.history
-        arrivals = [each[4] for each in history.frames if each[2] is world.controller]
+        arrivals = [
+            arrived
+            for _, _, process, _, arrived, _ in history.frames
+            if process is world.controller
+        ]
         received, steps = sum(arrivals), history.steps - history.first_step
         sent = len(arrivals) - received
         return Statistics(world.agenda.now(), steps, sent, received, len(world.struck))
@@ -189,8 +193,13 @@ class Simulation:
             virtual_sleep(),
             _logging_to(history, clock),
         ):
-            watchers = [Creep(clock), *instruments]
-            result = trio.run(self._main, main, clock, history, clock=clock, instruments=watchers)
+            result = trio.run(
+                functools.partial(self._main, main, clock, history),
+                clock=clock,
+                instruments=[Creep(clock), *instruments],
+                # Or Ctrl-C could land in a proc, and count as one more fault.
+                restrict_keyboard_interrupt_to_checkpoints=True,
+            )
         if isinstance(result, outcome.Error):
             result.error.add_note("\n".join(["", *abridged(timeline(history), _LINES_IN_A_REPORT)]))
             result.error.add_note(f"\nReplay with: {replay()}")

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from .._inprocess.process import Exited, TaskProcess
@@ -70,13 +73,21 @@ class BatonThread(threading.Thread):
         while not self._to_loop.acquire(timeout=BLOCKED_SECONDS / 2):
             assert self.ident is not None
             before, used = used, time.clock_gettime(time.pthread_getcpuclockid(self.ident))
-            if used == before:
+            if used == before and not self._is_in_the_debugger():
                 self.given_up = True
                 self._world.give_up(
                     f"the thread of {self.name} is blocked, and nothing else runs until it returns"
                 )
                 self._drop_jobs()
                 return
+
+    def stack(self) -> list[tuple[FrameType, int]]:
+        """Outermost first. Empty once it has ended."""
+        frame = sys._current_frames().get(self.ident or 0) if self.is_alive() else None
+        return list(traceback.walk_stack(frame))[::-1] if frame else []
+
+    def _is_in_the_debugger(self) -> bool:
+        return any(frame.f_globals.get("__name__") == "bdb" for frame, _ in self.stack())
 
     def _drop_jobs(self) -> None:
         # Its process is dead, so that the only job to do anything is the one that reports its end.

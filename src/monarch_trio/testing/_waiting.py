@@ -5,8 +5,6 @@ from __future__ import annotations
 import linecache
 import math
 import os
-import sys
-import traceback
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING
@@ -77,10 +75,8 @@ def _waits(world: SimulatedWorld) -> Iterator[tuple[str, str]]:
         if process.role != "daemon" and process.alive and process.task is not None:
             for what in sorted(filter(None, map(_describe_task, tree_of(process.task)))):
                 yield str(process), f"a task waits {what}"
-    stacks = sys._current_frames()
     for thread in world.threads:
-        frames = list(traceback.walk_stack(stacks[thread.ident or 0])) if thread.is_alive() else []
-        if users := [each for each in reversed(frames) if _is_the_users(each[0])]:
+        if users := [each for each in thread.stack() if _is_the_users(each[0])]:
             yield thread.name, f"its thread waits at{_places(users)}"
 
 
