@@ -77,7 +77,7 @@ class Scenario(NamedTuple):
 
     def simulation(self, seed):
         settings = SMALL_WINDOW if self.small_window else None
-        return Simulation(self.hosts, seed=seed, settings=settings)
+        return Simulation(self.hosts, seed=seed, settings=settings, time_limit=600)
 
 
 async def follow(hosts, scenario):

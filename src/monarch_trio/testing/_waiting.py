@@ -38,7 +38,7 @@ async def watch(world: SimulatedWorld, quiet: float, time_limit: float) -> None:
 
 
 def _has_prospects(world: SimulatedWorld) -> bool:
-    if any(isinstance(fault, Slow) for fault in world.struck):
+    if any(isinstance(fault, Slow) and fault not in world.undone for fault in world.struck):
         return True  # one transfer can take any time
     return any(thread.sleeping for thread in world.threads) or any(
         scope.deadline < math.inf

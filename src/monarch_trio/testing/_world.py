@@ -48,6 +48,7 @@ class SimulatedWorld(World):
         """Those that listen for controllers, once they do."""
         self.threads: list[BatonThread] = []
         self.struck: list[Fault] = []
+        self.undone: set[Fault] = set()
         self.stuck: Stuck | None = None
         self._booted: dict[str, tuple[TaskProcess, trio.Event]] = {}
         self._mesh_ages: dict[str, int] = {}
@@ -100,6 +101,7 @@ class SimulatedWorld(World):
 
     def _strike(self, fault: Fault) -> None:
         self.struck.append(fault)
+        self.undone.discard(fault)
         self.history.note(self.agenda.now(), f"FAULT {fault!r}")
         fault._strike(self)
         if isinstance(fault, LastingFault) and fault.seconds < math.inf:
@@ -108,6 +110,7 @@ class SimulatedWorld(World):
     def undo(self, fault: LastingFault) -> None:
         if not self.history.closed:
             self.history.note(self.agenda.now(), f"end of {fault!r}")
+            self.undone.add(fault)
             fault._undo(self)
 
     def _step(self, link: MemoryLink, frame: bytes, arrived: bool, handed: object) -> None:
