@@ -101,6 +101,16 @@ async def test_this_proc_spawns_in_the_controller_and_in_a_proc(one_host, cls):
         assert await far.run.call(pid_of_a_neighbour) == await far.run.call(os.getpid)
 
 
+@on_hosts
+async def test_an_actors_getattr_is_not_asked_for_hooks(one_host):
+    class Proxy(Probe):
+        def __getattr__(self, name):
+            return {"known": 1}[name]
+
+    async with spawned(one_host, Proxy) as proxy:
+        assert await proxy.act.call_one(getattr, "known") == 1
+
+
 async def test_meshes_travel_and_can_call_and_spawn_but_not_stop(hosts):
     async def use(hosts, procs, peer, echo):
         async with (

@@ -92,7 +92,7 @@ class Cell:
                     await event.wait()
                 self.show_busy()
                 await self.engine.run(self._construct)
-                if setup := getattr(self.actor, "__setup__", None):
+                if setup := self.hook("__setup__"):
                     await self._run_hook(setup)
                 answer = wire.Reply(self._spawn_id)
         except BaseException as error:
@@ -111,6 +111,10 @@ class Cell:
         interface, args, kwargs = self.node.decode(*self._recipe)
         self.methods = interface.methods | ERRANDS
         self.actor = interface.cls(*args, **kwargs)
+
+    def hook(self, name: str) -> Any:
+        """Like Python's own special methods, a hook never comes from ``__getattr__``."""
+        return getattr(self.actor, name) if hasattr(type(self.actor), name) else None
 
     async def _run_hook(self, hook: Any, *args: object) -> object:
         result = hook(*args) if is_async(hook) else await self.engine.run(hook, *args)
@@ -136,7 +140,7 @@ class Cell:
             await next(reversed(self.children)).end(abandon=self.exit_error is not None)
 
     async def _clean_up(self) -> None:
-        if (cleanup := getattr(self.actor, "__cleanup__", None)) is None:
+        if (cleanup := self.hook("__cleanup__")) is None:
             return
         self.cleaning_up = True
         settings = self.node.settings

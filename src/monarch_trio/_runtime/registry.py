@@ -107,7 +107,7 @@ def _handler(mesh: Owned) -> Any:
 
 def _has_supervisor(mesh: Owned) -> bool:
     cell = mesh.supervisor
-    return cell is not None and cell.exit_error is None and hasattr(cell.actor, "__supervise__")
+    return cell is not None and cell.exit_error is None and bool(cell.hook("__supervise__"))
 
 
 class Registry:
