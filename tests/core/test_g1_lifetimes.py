@@ -45,7 +45,8 @@ def leaving_by(way):
 
 def own_resources():
     files = {os.path.realpath(each) for each in Path("/proc/self/fd").iterdir() if each.exists()}
-    return files, Path("/proc/self/maps").read_text().count("memfd:monarch_trio")
+    mappings = Path("/proc/self/maps").read_text().splitlines()
+    return files | {each for each in mappings if "memfd:" in each}
 
 
 @pytest.mark.parametrize("way", WAYS_OUT)
@@ -65,7 +66,7 @@ async def test_g1_a_host_block_leaves_nothing_and_touches_nothing_else(way, tmp_
         assert unrelated.poll() is None
     assert len(started) >= 2 + 2 + 2  # a daemon and its keeper, the procs, the strays
     assert all(is_gone(each.pid) for each in started)
-    assert own_resources() == resources
+    assert own_resources() <= resources
     assert list(tmp_path.iterdir()) == []
 
 

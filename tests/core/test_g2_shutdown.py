@@ -25,7 +25,7 @@ from monarch_trio import (
     this_proc,
 )
 
-HASTY = Settings(grace=0.3, cleanup=0.3, terminate=0.2, patience=0.2)
+HASTY = Settings(grace=0.3, terminate=0.2, patience=0.2)
 
 
 async def test_g2_messages_then_tasks_then_meshes_newest_first_then_cleanup(hosts):
@@ -233,7 +233,7 @@ async def test_g2_every_step_of_the_way_down_is_bounded(where):
             atexit.register(hold_the_gil, 600)
 
     expected = "atexit handlers took over" if where == "atexit" else "did not finish __cleanup__"
-    async with HostMesh.local(settings=HASTY) as hosts:
+    async with HostMesh.local(settings=Settings(cleanup=0.7, terminate=0.3)) as hosts:
         with pytest.raises(MeshFailure, match=expected):
             async with spawned(hosts, Dawdler):
                 pass

@@ -1,8 +1,11 @@
 """The package's names, its imports and its types."""
 
+import re
 import subprocess
 import sys
 from pathlib import Path
+
+import attrs
 
 import monarch_trio
 
@@ -79,3 +82,11 @@ def test_to_a_type_checker_a_mesh_is_its_actor_class(tmp_path):
         [sys.executable, "-m", "mypy", source], cwd=tmp_path, capture_output=True, text=True
     )
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_manual_gives_every_setting_and_its_default():
+    manual = (Path(__file__).parents[2] / "docs" / "actors.md").read_text()
+    units = {"s": 1, "MiB": 1 << 20, "GiB": 1 << 30}
+    rows = re.findall(r"^\| `(\w+)` \| ([\d.]+) (s|MiB|GiB) \|", manual, re.MULTILINE)
+    documented = {name: float(number) * units[unit] for name, number, unit in rows}
+    assert documented == attrs.asdict(monarch_trio.Settings())

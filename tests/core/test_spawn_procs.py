@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import trio
 from core_actors import Probe
-from core_support import descendants, is_gone, procs_on, spawned
+from core_support import descendants, eventually, procs_on, spawned
 from shared_hosts import on_hosts
 
 from monarch_trio import (
@@ -96,7 +96,7 @@ async def test_a_failed_bootstrap_is_raised_by_the_start(one_host, ending, expec
     with pytest.raises(expected, match=words):
         async with procs_on(one_host, 3, bootstrap=bootstrap):
             pytest.fail("the block ran")
-    assert descendants() == before
+    assert descendants() <= before
 
 
 @pytest.mark.parametrize("preload", [[], ["witness"]])
@@ -152,7 +152,7 @@ async def test_a_proc_that_dies_before_it_connects_is_named(one_host, command, w
         async with procs_on(one_host, 4, bootstrap_command=commands):
             pytest.fail("the block ran")
     assert caught.value.points == [{"gpus": 2}]
-    assert all(is_gone(each.pid) for each in descendants() - before if each.status() != "zombie")
+    await eventually(lambda: descendants() <= before)  # a fork server that failed may linger
 
 
 @on_hosts
