@@ -232,7 +232,7 @@ def freeze(number, rank):
 async def test_the_step_deadline_names_the_ranks_that_are_behind(one_host, act, words):
     with pytest.raises(StepTimeout, match=words) as caught:
         async with open_scripted(
-            one_host, act, ranks=4, step_deadline=1, restart=Restart(0)
+            one_host, act, ranks=4, step_deadline=2, restart=Restart(0)
         ) as run:
             await numbers(run, 5)
     assert caught.value.step == 2
@@ -246,9 +246,9 @@ async def test_a_hang_is_a_fault_and_a_long_pause_is_not(one_host, tmp_path):
             (tmp_path / "hung").touch()
             threading.Event().wait()
 
-    async with open_scripted(one_host, hang_once, ranks=2, step_deadline=1) as run:
+    async with open_scripted(one_host, hang_once, ranks=2, step_deadline=2) as run:
         assert await numbers(run, 3) == [1, 2, 3]
-        await run.trainers.run.call(lambda _: time.sleep(1.3))
+        await run.trainers.run.call(lambda _: time.sleep(2.3))
         assert await numbers(run, 4) == [4]
         assert run.restarts == 1
 

@@ -102,9 +102,10 @@ class Harness(Trainer):
             return rank.restore()
 
     @endpoint
-    def run_steps(self, order: Order) -> list[Row]:
+    def run_steps(self, *order: Any) -> list[Row]:
+        """Takes the bare fields of an `Order`, which travel fastest. This runs at every yield."""
         with _stopping_at_errors() as rank:
-            return rank.advance(order)
+            return rank.advance(Order(*order))
 
     @endpoint
     def run_set_aside(self) -> None:

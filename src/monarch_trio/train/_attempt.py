@@ -169,7 +169,7 @@ class Attempt:
         order = Order(serial, target, self._ledger.latest.number, self._calls_sent, news)
         self._is_set_aside = False
         with self._watched():
-            rows = await self.trainers.run_steps.call(order)
+            rows = await self.trainers.run_steps.call(*order)
         self._unfinished_order = None
         self._calls_sent += len(news)
         self.step = max(self.step, target)

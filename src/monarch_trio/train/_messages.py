@@ -1,5 +1,7 @@
 """What the controller and the ranks tell each other. The controller need not import torch."""
 
+from typing import NamedTuple
+
 import attrs
 
 from ._metrics import Row
@@ -8,8 +10,7 @@ Call = tuple[int, str, bytes]
 """A recorded call: the step after which it was made, the method, and its pickled arguments."""
 
 
-@attrs.frozen
-class Order:
+class Order(NamedTuple):
     """Go as far as a step. Giving an order twice does no harm."""
 
     serial: int
