@@ -143,6 +143,7 @@ if __name__ == "__main__":
     parser = text_parser(__doc__, steps=500, shortest=SHORTEST_TEXT)
     parser.add_argument("--kill-a-rank", action="store_true", help="half-way, to see a recovery")
     arguments = parser.parse_args()
+    sys.stdout.reconfigure(errors="replace")  # the sample may hold what the locale cannot show
     try:
         with tempfile.TemporaryDirectory() as scratch:
             text = arguments.text or standard_library_text()
