@@ -6,7 +6,7 @@ from importlib import resources
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-import hypercorn
+import hypercorn.config
 import hypercorn.trio
 import msgspec
 import trio
@@ -38,18 +38,26 @@ class Response(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
 
 
+class _Config(hypercorn.Config):
+    errorlog = logger.getChild("admin")
+
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+
+    def create_sockets(self) -> hypercorn.config.Sockets:
+        return hypercorn.config.Sockets([], [self._listener], [])
+
+
 class Application:
     def __init__(self, surveyor: Surveyor, token: str) -> None:
         self._surveyor = surveyor
         self._token = token
 
     async def serve(self, listener: socket.socket) -> None:
-        config = hypercorn.Config()
-        config.errorlog = logger.getChild("admin")
         while True:
-            config.bind = [f"fd://{listener.dup().detach()}"]
             try:
-                await hypercorn.trio.serve(self, config, mode="asgi")
+                with listener.dup() as duplicate:
+                    await hypercorn.trio.serve(self, _Config(duplicate), mode="asgi")
             except Exception:
                 # One connection's error ends Hypercorn. It must not end the program that we watch.
                 logger.warning("the admin server failed, and starts again", exc_info=True)

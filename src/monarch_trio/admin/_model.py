@@ -44,7 +44,7 @@ class EndpointStatistics(Struct):
 class Actor(Member):
     state: State
     restarts: int = 0
-    queue_depth: int = 0
+    queue_depth: int | None = None
     running: list[Running] = []
     endpoints: list[EndpointStatistics] = []
 
@@ -100,7 +100,8 @@ class Status(Struct):
 
     @property
     def members(self) -> dict[str, Proc | Actor]:
-        return {each.id: each for proc in self.procs for each in (proc, *proc.actors)}
+        actors = {actor.id: actor for proc in self.procs for actor in proc.actors}
+        return {proc.id: proc for proc in self.procs} | actors
 
 
 class Frame(Struct, frozen=True):

@@ -55,7 +55,7 @@ def probe(want_stacks_of: frozenset[str]) -> Report:
 
 
 def _mesh(mesh: int, name: str, extent: Extent, cls: type | None) -> Mesh:
-    return Mesh(f"{mesh:x}", "actor", name, list(extent.items()), cls and cls.__name__)
+    return Mesh(f"{mesh:x}", "actor", name, list(extent.items()), cls.__name__ if cls else None)
 
 
 def _owned_mesh(mesh: OwnedActors) -> Mesh:

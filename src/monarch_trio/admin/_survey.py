@@ -144,8 +144,8 @@ class _District:
         status.waits += (wait for each in self._fresh_reports().values() for wait in each.waits)
         address = self._node.controller
         controller = Proc(address, address, 0, "controller", "idle")
-        if report := self._nodes.answers.get(address):
-            self._measure(controller, report.usage)
+        if own := self._nodes.answers.get(address):
+            self._measure(controller, own.usage)
         self._fill(controller)
         status.meshes.append(Mesh(address, "proc", "controller", []))
         status.controllers.append(controller)
@@ -160,7 +160,8 @@ class _District:
         status.meshes.append(Mesh(mesh, "proc", facts.mesh_name, list(point.extent.items())))
         label = label_of(facts.mesh_name, point)
         proc = Proc(facts.address, mesh, point.rank, label, _state(facts, host), facts.pid)
-        proc.restarts, proc.last_exit = facts.restarts, facts.cause and facts.cause.summary
+        proc.restarts = facts.restarts
+        proc.last_exit = facts.cause.summary if facts.cause else None
         if facts.usage is not None and host == "up":
             self._measure(proc, facts.usage)
         self._fill(proc)
@@ -178,7 +179,7 @@ class _District:
         proc.cpu_seconds, proc.cpu_percent = usage.cpu_seconds, percent
 
     def _fill(self, proc: Proc) -> None:
-        """Add the actors of a proc, and what it says of itself if it is alive."""
+        """Add what a proc says of itself, or its silence does, and its actors."""
         report, alive = self._nodes.answers.get(proc.id), proc.state in ("idle", "stopping")
         if alive and (since := self._nodes.owing.get(proc.id)) is not None:
             proc.state, proc.stuck_seconds = "stuck", trio.current_time() - since
@@ -186,21 +187,26 @@ class _District:
             proc.state = "unknown"
         elif proc.state == "idle" and report is not None and not report.bootstrapped:
             proc.state = "starting"
-        owned = {actor.id: actor for actor in self._owned.get(proc.id, ())}
-        actors = dict(owned)
-        for actor in report.actors if report else ():
-            known = owned.get(actor.id, actor)
-            state = "failed" if known.state == "failed" else actor.state
-            actors[actor.id] = replace(actor, restarts=known.restarts, state=state)
-        proc.actors = list(actors.values())
+        proc.actors = _merge(self._owned.get(proc.id, []), report.actors if report else [])
         if proc.state not in ("idle", "starting", "stopping"):
-            # The counts are the last that were heard. What was running then may be long over.
-            proc.actors = [
-                replace(each, state="failed" if each.state == "failed" else proc.state, running=[])
-                for each in proc.actors
-            ]
+            proc.actors = [_unheard(actor, proc.state) for actor in proc.actors]
         elif proc.state == "idle" and any(each.state == "busy" for each in proc.actors):
             proc.state = "busy"
+
+
+def _merge(by_owners: list[Actor], by_themselves: list[Actor]) -> list[Actor]:
+    actors = {actor.id: actor for actor in by_owners}
+    for actor in by_themselves:
+        known = actors.get(actor.id, actor)
+        state = "failed" if known.state == "failed" else actor.state
+        actors[actor.id] = replace(actor, restarts=known.restarts, state=state)
+    return list(actors.values())
+
+
+def _unheard(actor: Actor, state: State) -> Actor:
+    """Its counts are the last that were heard. What was running then may be long over."""
+    state = "failed" if actor.state == "failed" else state
+    return replace(actor, state=state, queue_depth=None, running=[])
 
 
 def _state(facts: ProcFacts, host: HostState) -> State:

@@ -107,7 +107,7 @@ class Blocks:
                 raise
             if holder.leaving.is_set() and not holder.falling and not holder.scope.cancel_called:
                 holder.error = error
-            else:
+            elif error is not holder.error:
                 self._note(error)
         finally:
             if holder.entered:

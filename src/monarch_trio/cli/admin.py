@@ -26,6 +26,7 @@ def _show(url: str | None, route: str, timeout: float) -> None:
         with opener.open(f"{url.strip().rstrip('/')}/{route}", timeout=timeout) as response:
             body = response.read()
     except urllib.error.HTTPError as error:
+        error.close()
         hint = "; use the whole URL, with its token" * (error.code == 403)
         raise click.ClickException(f"the server answered {error.code}{hint}") from None
     except TimeoutError:

@@ -189,7 +189,7 @@ const DETAILS = {
         actor.running.slice(0, LISTED).map((each) => h("div", {}, `${each.endpoint}() for ${duration(each.seconds)}`)),
         actor.running.length > LISTED && faint(`and ${actor.running.length - LISTED} more`),
       ],
-      Queued: count(actor.queue_depth, "message"),
+      Queued: actor.queue_depth !== null && count(actor.queue_depth, "message"),
       Restarts: actor.restarts,
       Proc: link(actor.parent),
     }),
@@ -201,7 +201,7 @@ const DETAILS = {
 
 function details(member) {
   if (!member) return [faint(selected ? "This rank has ended." : "Click a rank to see its details.")];
-  const waits = status.waits.filter((wait) => wait.waiter === member.id);
+  const waits = status.waits.filter((wait) => wait.waiter === member.id || wait.targets.includes(member.id));
   return [
     h("h2", {}, member.label, badge(member.state)),
     DETAILS[member.kind](member),
