@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import os
 import re
@@ -18,7 +19,9 @@ class Rules:
     def __init__(self, outer: Rules | None = None, folder: str = "", text: str = "") -> None:
         self._outer = outer
         self._start = len(folder.rstrip("/")) + 1
-        self._patterns = [each for line in text.split("\n") if (each := _compile(line))][::-1]
+        self._patterns = [each for line in re.split("\r?\n", text) if (each := _compile(line))][
+            ::-1
+        ]
         self._inner: dict[str, tuple[str, Rules]] = {}
         self._verdicts: dict[str, bool] = {}
 
@@ -27,7 +30,7 @@ class Rules:
         path = os.path.join(folder, name)
         if not os.path.isfile(path):
             return self
-        text = Path(path).read_text("utf-8-sig", "surrogateescape")
+        text = os.fsdecode(Path(path).read_bytes().removeprefix(codecs.BOM_UTF8))  # as names are
         if path not in self._inner or self._inner[path][0] != text:
             self._inner[path] = text, Rules(self, folder, text)
         return self._inner[path][1]
