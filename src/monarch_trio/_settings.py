@@ -1,8 +1,11 @@
 """Every deadline and limit, in one place."""
 
+from collections.abc import Callable
+from typing import Any
+
 import attrs
 
-_positive = attrs.validators.gt(0)
+_positive: Callable[[Any, Any, Any], object] = attrs.validators.gt(0)
 
 
 @attrs.frozen(kw_only=True)

@@ -125,8 +125,9 @@ def _require_tensor(value: object) -> None:
 
 
 def _offers(node: Node) -> weakref.WeakValueDictionary[int, _Offer]:
-    offers: weakref.WeakValueDictionary[int, _Offer]
-    offers = node.extensions.setdefault(RemoteBuffer, weakref.WeakValueDictionary())
+    offers: weakref.WeakValueDictionary[int, _Offer] = node.extensions.setdefault(
+        RemoteBuffer, weakref.WeakValueDictionary()
+    )
     return offers
 
 

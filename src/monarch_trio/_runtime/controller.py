@@ -16,6 +16,7 @@ from .context import current
 from .node import Identity, Node
 from .owned_hosts import Home
 from .platform import ControllerPlatform, DaemonProcess
+from .switchboard import Handler
 
 
 class Controller(Node):
@@ -36,7 +37,7 @@ class Controller(Node):
         point = Point(0, Extent((), ()))
         identity = Identity(wire.controller_placement(home), "controller", point, host, home)
         console = Console(platform)
-        handlers = {wire.Output: console.on_output}
+        handlers: dict[type, Handler] = {wire.Output: console.on_output}
         super().__init__(identity, settings, platform, daemon.link, nursery, handlers)
         self.mailboxes.bootstrapped.set()
         self.outermost = Home(self, None)

@@ -152,7 +152,8 @@ class Response(Inbox):
             self._fail(self.node.decode(deliver.payload, bulk))
         else:
             blobs = self.node.platform.blobs
-            self.respond(deliver.payload, bulk and blobs.allocate(len(bulk), [(0, bulk)]))
+            blob = None if bulk is None else blobs.allocate(len(bulk), [(0, bulk)])
+            self.respond(deliver.payload, blob)
 
     def on_leave(self, peer: Peer, leave: wire.Leave) -> None:
         super().on_leave(peer, leave)

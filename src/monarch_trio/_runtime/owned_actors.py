@@ -92,8 +92,9 @@ class OwnedActors(Owned):
             drain = functools.partial(wire.Drain, mesh=self.id)
             request = self.node.ask(self.living(), drain, role=wire.Role.BARRIER)
             await self.wait_for(request, "finish its messages")
-            tallies = {address: answer for address, answer, _ in request.answers}
-            tallies = {address: getattr(each, "payload", b"") for address, each in tallies.items()}
+            tallies = {
+                address: getattr(each, "payload", b"") for address, each, _ in request.answers
+            }
             if tallies == previous:
                 return
             previous = tallies

@@ -262,7 +262,7 @@ class Owned:
 
     def adopt(self, mesh: Owned) -> None:
         """Fail when a tenant does."""
-        mesh.on_failure = lambda: mesh.failure and self.fail(mesh.failure)
+        mesh.on_failure = lambda: None if mesh.failure is None else self.fail(mesh.failure)
 
     @property
     def restarts_all_ranks(self) -> bool:

@@ -1,7 +1,5 @@
 """The node of a proc."""
 
-import functools
-
 from .._nurseries import open_hidden_nursery
 from .._settings import Settings
 from .._transport.link import Link
@@ -41,7 +39,9 @@ async def run_proc(platform: Platform, daemon_link: Link, welcome: wire.Welcome)
         nursery.cancel_scope.cancel()
 
     async with open_hidden_nursery() as nursery:
-        handlers: dict[type, Handler] = {wire.StopProc: functools.partial(nursery.start_soon, stop)}
+        handlers: dict[type, Handler] = {
+            wire.StopProc: lambda *args: nursery.start_soon(stop, *args)
+        }
         node = Node(
             identity, Settings(**welcome.settings), platform, daemon_link, nursery, handlers
         )

@@ -92,7 +92,8 @@ class Switchboard:
         self._start_task = start_task
         self._on_death = on_death
         self._peers = {self.host: self.daemon}
-        self._handlers = handlers | {
+        self._handlers: dict[type, Handler] = {
+            **handlers,
             Relay: self._on_relay,
             Batch: self._on_batch,
             Connect: self._on_connect,
