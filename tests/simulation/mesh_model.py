@@ -46,6 +46,7 @@ WEIGHTS = {
     "wait": 1,
     "interrupt": 2,
     "doom": 1,
+    "pile_up": 2,
     "spawn": 2,
     "spawn_procs": 1,
     "stop": 1,
@@ -318,6 +319,17 @@ class Model(State):
             current_simulation().inject(KillProc(index, mesh=mesh.name))
             if mesh.doomed:
                 await trio.sleep(8)
+
+    async def pile_up(self, which, first, second):
+        """Two failures close together, the news of which reaches the owner all at once."""
+        await self.choose(which, 0, 0)
+        for host in range(self.count or 0) if first % 3 else ():
+            current_simulation().inject(Hold(host, "controller", seconds=0.01))
+        await (self.crash(which, 0, first) if first % 2 else self.kill(first // 2, first % 7, 0))
+        await self.kill(second // 16, second % 16, 0)
+        await self.wait(second % 3)
+        if which % 2:
+            await self.settle()
 
     def _pair(self, number):
         return pick(list(itertools.permutations(["controller", *range(self.count)], 2)), number)

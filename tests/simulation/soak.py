@@ -14,11 +14,12 @@ from mesh_model import LARGEST_CHOICE, VERBS, Command, Scenario, run
 def scenario_for(seed):
     rng = random.Random(seed)
     # Leaving some verbs out altogether gives the rest runs in which they go deep.
-    kept = {verb: rng.random() < 0.7 for verb in VERBS}
+    share = rng.choice([0.2, 0.4, 0.8])
+    kept = {verb: rng.random() < (0.7 if verb == "kill" else share) for verb in VERBS}
     verbs = [verb for verb in VERBS if kept[verb]] or VERBS
     commands = [
         Command(rng.choice(verbs), *(rng.randint(0, LARGEST_CHOICE) for _ in range(3)))
-        for _ in range(rng.randint(2, 16))
+        for _ in range(rng.randint(2, 12))
     ]
     return Scenario(rng.choice([None, 1, 2, 2, 3]), rng.random() < 0.3, commands)
 

@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 import trio
-from toy_programs import Log
+from toy_programs import Log, Writer
 
-from monarch_trio import MeshFailure, Restart
+from monarch_trio import ActorError, MeshFailure, Restart
 from monarch_trio.testing import KillProc, Simulation, current_simulation, kill_procs
 
 
@@ -36,3 +36,22 @@ def test_an_actor_comes_back_though_an_older_one_is_abandoned_during_its_restart
             return await younger.add.call_one(0)
 
     assert Simulation(1, seed=seed).run(program) == 1
+
+
+def test_a_call_to_an_actor_that_was_not_restarted_with_its_proc_is_refused():
+    async def accept(failure):
+        return True
+
+    async def program(hosts):
+        async with (
+            hosts.spawn_procs() as procs,
+            procs.spawn("lost", Log).supervised(accept) as lost,
+            procs.spawn("writers", Writer).supervised(Restart(1)) as writers,
+        ):
+            await writers.write_now.call(lost)  # so that the hosts know each other
+            await kill_procs(procs.slice(hosts=0))
+            with pytest.raises(ActorError, match="not restarted"):
+                await writers.slice(hosts=1).write_now.call_one(lost.slice(hosts=0))
+
+    for seed in range(30):
+        Simulation(2, seed=seed).run(program)

@@ -31,6 +31,10 @@ class Log(Actor):
 
 class Writer(Actor):
     @endpoint
+    def write_now(self, log):
+        context().run(log.add.call, None)
+
+    @endpoint
     def write(self, log, count):
         for number in range(count):
             time.sleep(random.random())

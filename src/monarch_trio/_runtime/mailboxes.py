@@ -152,7 +152,9 @@ class Mailboxes:
     async def _finish_stop(self, peer: Peer, stop: wire.Stop, cells: list[Cell]) -> None:
         for cell in cells:
             await cell.ended.wait()
-        if not stop.hold and (mailbox := self.by_mesh.pop(stop.mesh, None)):
+        # One that is open was made since, for a call that awaits the owner's word.
+        if (mailbox := self.by_mesh.get(stop.mesh)) and not stop.hold and mailbox.door is Door.SHUT:
+            del self.by_mesh[stop.mesh]
             mailbox.say_goodbye()
         if stop.id:
             peer.send(wire.Reply(stop.id), role=wire.Role.BARRIER)
