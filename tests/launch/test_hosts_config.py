@@ -32,7 +32,7 @@ def launcher(name="it", path=None):
     return read_hosts(name, path).__self__
 
 
-@pytest.mark.parametrize(("more", "extent"), [("", {}), ("hosts = 2", {"hosts": 2})])
+@pytest.mark.parametrize(("more", "extent"), [("", {"hosts": 1}), ("hosts = 2", {"hosts": 2})])
 async def test_local_hosts(more, extent):
     write("monarch.toml", f'[it]\nkind = "local"\n{more}')
     async with hosts_from_config("it", settings=PATIENT) as hosts:
@@ -71,6 +71,12 @@ def test_a_file_of_another_user_further_up_is_not_trusted(monkeypatch):
     assert launcher(path="../monarch.toml") == SSH(["né"])
 
 
+def test_a_path_may_start_at_the_home(monkeypatch, tmp_path):
+    write("home/hosts.toml", ONE)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert launcher(path="~/hosts.toml") == SSH(["né"])
+
+
 def test_a_file_as_windows_saves_it():
     Path("monarch.toml").write_bytes(ONE.replace("\n", "\r\n").encode("utf-8-sig"))
     assert launcher() == SSH(["né"])
@@ -96,6 +102,7 @@ SSH_TO_A = 'kind = "ssh"\nhosts = ["a"]\n'
         ('kind = "slurm"\nmemory = 64', "'memory' must be a string such as \"64G\""),
         ('kind = "slurm"\noptions = "-p x"', "'options' must be a list of strings"),
         ('kind = "slurm"\njob = "a"\nsubmit = true', "'job' joins a job and 'submit' makes one"),
+        ('kind = "slurm"\noptions = ["-Mother"]', "'options' cannot choose a cluster"),
         ('kind = "ssh"', "'hosts' is missing; the keys of the kind ssh are addresses, env, hosts"),
         ('kind = "ssh"\nhosts = "a"', "'hosts' must be a list"),
         ('kind = "ssh"\nhosts = []', "'hosts' must be a list"),
@@ -110,6 +117,8 @@ SSH_TO_A = 'kind = "ssh"\nhosts = ["a"]\n'
         ('kind = "attach"\nurls = ["http://a"]\nkey = "k"', "'urls': 'http://a' is not an address"),
         ('kind = "attach"\nurls = ["a"]\nkey = "k"', "'key': there is no key file at"),
         ('kind = "attach"\nurls = ["a"]\nkey = "k"\nca = "c"', "'ca': cannot read"),
+        ('kind = "attach"\nurls = ["a"]\nkey = "k"\nca = "."', "'ca': cannot read"),
+        ('kind = "attach"\nurls = ["a"]\nkey = "k"\nca = "monarch.toml"', "'ca': the `ca` file"),
     ],
 )
 def test_a_wrong_table_is_refused_by_file_and_key(tmp_path, table, message):

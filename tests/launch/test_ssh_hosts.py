@@ -1,4 +1,5 @@
 import os
+import shlex
 import signal
 import socket
 import subprocess
@@ -20,9 +21,11 @@ from launch_rig import (
     probes_on,
     wait_until,
 )
+from testbed import find_program
 
 from monarch_trio import MeshFailure, Settings, hosts_from_config
 from monarch_trio.launch import SSH
+from monarch_trio.launch._ssh import _in_sh
 
 
 def write_config(folder, servers, hosts):
@@ -71,6 +74,24 @@ async def test_values_stay_text_whatever_the_login_script_prints(ssh_loopback, m
         assert await probes.variable.call_one("WORD") == HOSTILE
         assert await probes.variable.call_one("OF_THE_CONTROLLER") is None
     assert "Welcome" not in caplog.text
+
+
+async def test_the_key_is_not_in_what_the_daemon_is_sent(ssh_loopback, tmp_path):
+    tap = ["sh", "-c", 'tee "$0" | "$@"', str(tmp_path / "input"), sys.executable]
+    ssh = SSH(["box"], options=ssh_loopback.options, python=tap, tunnel=False)
+    async with ssh.open(settings=PATIENT) as hosts:
+        secret = hosts._whole._sources[0].secret
+    sent = bytes.fromhex((tmp_path / "input").read_text())
+    assert sent
+    assert not [each for each in (secret, secret.hex().encode(), b"PRIVATE") if each in sent]
+
+
+@pytest.mark.parametrize("shell", ["sh", "bash", "tcsh", "fish"])
+def test_every_login_shell_passes_a_script_on_unchanged(shell, tmp_path):
+    text = f"{HOSTILE} !! \\n \\c \\\\ \\"
+    command = [find_program(shell), "-c", _in_sh(f"printf %s {shlex.quote(text)}")]
+    env = {"HOME": str(tmp_path), "PATH": os.defpath, "LANG": "C.UTF-8"}
+    assert subprocess.check_output(command, env=env, encoding="utf-8") == text
 
 
 @pytest.mark.parametrize("address", [None, "127.0.0.2"])

@@ -1,9 +1,21 @@
 """The options of ``monarch-trio host`` on which launchers stand."""
 
+import pytest
 import trio
 from launch_rig import PATIENT
 
 from monarch_trio import HostMesh
+from monarch_trio._network.keys import Key
+from monarch_trio._network.sealing import Recipient, seal
+
+
+def test_a_sealed_key_opens_only_for_the_one_who_asked():
+    key, recipient = Key.generate(), Recipient()
+    answer = seal(key, recipient.request)
+    assert recipient.unseal(answer) == key
+    for wrong in (seal(key, Recipient().request), answer[:-3], b"", b"\xff"):
+        with pytest.raises(ValueError, match="no key that was sealed to this process"):
+            recipient.unseal(wrong)
 
 
 def test_it_exits_when_its_input_ends(serve):

@@ -116,7 +116,7 @@ class HostMesh(OwnedHandle):
         if isinstance(urls, str) or not (addresses := [Address.parse(url) for url in urls]):
             raise ValueError(f"attach() takes a list of at least one URL, not {urls!r}")
         secret = (key if isinstance(key, Key) else Key.load(key)).to_bytes()
-        trusted = None if ca is None else _read_certificates(ca)
+        trusted = None if ca is None else read_certificates(ca)
         tickets = [Ticket(str(address), secret, trusted) for address in addresses]
         return open_hosts(
             lambda node: AttachedHosts(node, "attached", tickets), stream_logs, fold_logs, settings
@@ -332,7 +332,7 @@ def _load(home: str, *facts: Any) -> HostMesh:
     return HostMesh(adopting_node(home, "mesh"), *facts)
 
 
-def _read_certificates(path: str | os.PathLike[str]) -> str:
+def read_certificates(path: str | os.PathLike[str]) -> str:
     with open(os.path.expanduser(path), encoding="utf-8-sig", errors="replace") as file:
         if "-----BEGIN" not in (text := file.read()):
             raise ValueError(f"the `ca` file {path} holds no certificate in PEM form")

@@ -10,6 +10,7 @@ import attrs
 _FORMAT_VERSION = 1
 _SECRET_SIZE = 32
 LARGEST_FILE = 16 << 10
+PATH_VARIABLE = "MONARCH_TRIO_KEY_FILE"
 _FIRST_LINE = re.compile(r"monarch-trio key ([0-9]{1,9})\n")
 _BODY = re.compile(
     r"secret (?P<secret>[0-9a-f]{64})\n"

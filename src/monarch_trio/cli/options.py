@@ -1,6 +1,7 @@
 """The kinds of value that several commands take."""
 
 import itertools
+import select
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import click
 
 from .._network.address import Address
-from .._network.keys import LARGEST_FILE, Key
+from .._network.keys import LARGEST_FILE, PATH_VARIABLE, Key
+from .._settings import Settings
 
 
 class _Parsed(click.ParamType):  # type: ignore[type-arg]  # older releases take no argument
@@ -30,7 +32,19 @@ def _label(text: str) -> tuple[str, str]:
     return name, value
 
 
+def _sealed_key() -> Key:
+    from .._network.sealing import Recipient
+
+    recipient = Recipient()
+    click.echo(f"\n{recipient.request}")  # a wrapper may have printed half a line
+    # The input of a launcher whose machine is lost never ends.
+    has_come, _, _ = select.select([sys.stdin], [], [], Settings().launch)
+    return recipient.unseal(sys.stdin.buffer.readline(LARGEST_FILE) if has_come else b"")
+
+
 def _key(path: str) -> Key:
+    if path == "sealed:-":
+        return _sealed_key()
     if path != "-":
         return Key.load(path)
     # A NUL ends the key too, so that a launcher can keep the stream open.
@@ -45,5 +59,7 @@ key_option = click.option(
     "--key",
     type=_Parsed("path", _key),
     required=True,
+    envvar=PATH_VARIABLE,
+    show_envvar=True,
     help="The file that `monarch-trio keygen` wrote, or - for standard input.",
 )

@@ -36,8 +36,8 @@ def name(**field: Any) -> Any:
     return option(Name, "a string that is not empty", **field)
 
 
-def count() -> Any:
-    return option(Count, "a whole number from 1 up", default=None)
+def count(default: int | None = None) -> Any:
+    return option(Count, "a whole number from 1 up", default=default)
 
 
 def arguments() -> Any:

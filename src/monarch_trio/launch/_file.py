@@ -3,14 +3,14 @@
 import functools
 import os
 import tomllib
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import attrs
 
-from .._mesh.host_mesh import HostMesh
+from .._mesh.host_mesh import HostMesh, read_certificates
 from .._network.address import Address
 from .._network.keys import Key
 from ._fields import Names, count, name, option
@@ -24,7 +24,11 @@ _LARGEST_FILE = 1 << 20
 
 @attrs.frozen(kw_only=True)
 class _Local:
-    hosts: int | None = count()
+    # Never a mesh without dimensions, so that a program sees the same shape under every kind.
+    hosts: int = count(default=1)
+
+    def opener(self, folder: Path) -> Open:
+        return functools.partial(HostMesh.local, self.hosts)
 
 
 @attrs.frozen(kw_only=True)
@@ -34,18 +38,15 @@ class _Attach:
     ca: str | None = name(default=None)
 
     def opener(self, folder: Path) -> Open:
-        try:
+        with _blaming("'urls'"):
             for url in self.urls:
                 Address.parse(url)
-        except ValueError as error:
-            raise ValueError(f"'urls': {error}") from None
-        ca = None if self.ca is None else folder / os.path.expanduser(self.ca)
-        if ca is not None and not os.access(ca, os.R_OK):
-            raise ValueError(f"'ca': cannot read {ca}")
-        try:
+        ca = None
+        if self.ca is not None:
+            with _blaming("'ca'"):
+                read_certificates(ca := folder / os.path.expanduser(self.ca))
+        with _blaming("'key'"):
             key = Key.load(folder / os.path.expanduser(self.key))
-        except ValueError as error:
-            raise ValueError(f"'key': {error}") from None
         return functools.partial(HostMesh.attach, self.urls, key=key, ca=ca)
 
 
@@ -58,16 +59,24 @@ _KINDS: dict[str, type[_Local | _Attach | SSH | Slurm]] = {
 
 
 def read_hosts(name: str, path: str | os.PathLike[str] | None) -> Open:
-    file = _find() if path is None else Path(path).absolute()
+    file = _find() if path is None else Path(os.path.expanduser(path)).absolute()
     prefix = "tool.monarch-trio." * _is_pyproject(file)
     tables = _tables(file) or {}
     if not isinstance(tables.get(name), dict):
         found = [f"[{prefix}{each}]" for each, table in tables.items() if isinstance(table, dict)]
         raise ValueError(f"{file} has no table [{prefix}{name}]; it has {_listed(found)}")
-    try:
+    with _blaming(f"{file}: [{prefix}{name}]"):
         return _opener(tables[name], file.parent)
+
+
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"{place}: cannot read {error.filename}: {error.strerror}") from None
     except ValueError as error:
-        raise ValueError(f"{file}: [{prefix}{name}]: {error}") from None
+        raise ValueError(f"{place}: {error}") from None
 
 
 def _is_pyproject(file: Path) -> bool:
@@ -120,9 +129,7 @@ def _opener(table: dict[str, Any], folder: Path) -> Open:
         if field.default is attrs.NOTHING and key not in table:
             raise ValueError(f"{key!r} is missing; {allowed}")
     hosts = _KINDS[kind](**table)
-    if isinstance(hosts, _Local):
-        return functools.partial(HostMesh.local, hosts.hosts)
-    return hosts.opener(folder) if isinstance(hosts, _Attach) else hosts.open
+    return hosts.open if isinstance(hosts, SSH | Slurm) else hosts.opener(folder)
 
 
 def _listed(names: Iterable[str]) -> str:

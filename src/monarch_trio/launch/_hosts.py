@@ -13,6 +13,7 @@ import trio
 from msgspec import Meta
 
 from .._mesh.host_mesh import HostMesh, open_hosts
+from .._network import sealing
 from .._network.address import Address
 from .._network.keys import Key
 from .._runtime.controller import Controller
@@ -68,22 +69,21 @@ class Launcher:
         return (
             f"{locate}; {''.join(exports)}"
             f"exec {' '.join(_quote(os.fspath(word)) for word in python)} "
-            f'-P -m monarch_trio host --key - --tethered {settings.launch} "$@"'
+            f'-P -m monarch_trio host --key sealed:- --tethered {settings.launch} "$@"'
         )
 
 
-def key_as_input(key: Key) -> bytes:
-    return key.to_bytes() + b"\0"
-
-
-async def served_address(daemon: Tether) -> Address:
+async def greet(daemon: Tether, key: Key) -> Address:
+    """Give a new daemon its key, and return the address that it then serves on."""
     try:
-        return Address.parse((await daemon.expect(r"wss://\S+:\d+"))[0])
+        request = await daemon.expect(sealing.REQUEST)
     except ConnectionError as error:
         if "status 127" in str(error) or "No module named monarch_trio" in str(error):
             hint = "set `python` to an interpreter on that host that has monarch-trio installed"
             raise ConnectionError(f"{error}; {hint}") from None
         raise
+    daemon.tell(sealing.seal(key, request[0]))
+    return Address.parse((await daemon.expect(r"wss://\S+:\d+"))[0])
 
 
 class _Life(NamedTuple):

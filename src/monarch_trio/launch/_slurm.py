@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 
@@ -12,7 +13,7 @@ from .._network.address import Address
 from .._network.keys import Key
 from .._settings import Settings
 from ._fields import Count, Name, arguments, count, flag, name, option
-from ._hosts import Launcher, Started, key_as_input, open_launched_hosts, served_address
+from ._hosts import Launcher, Started, greet, open_launched_hosts
 from ._jobs import STEP_NAME, Node, environment, find_job, submitted_job, wait_for_nodes
 from ._tether import Tether
 
@@ -70,6 +71,9 @@ class Slurm(Launcher):
     def __attrs_post_init__(self) -> None:
         if self.submit and self.job is not None:
             raise ValueError("'job' joins a job and 'submit' makes one; give only one of them")
+        # The job's id would be taken for that of another job, on the default cluster.
+        if any(re.match("-M|--clusters?(=|$)", each) for each in self.options):
+            raise ValueError("'options' cannot choose a cluster; set SLURM_CLUSTERS instead")
 
     @asynccontextmanager
     async def open(
@@ -124,13 +128,8 @@ class Slurm(Launcher):
         if node.gpus:
             where.append(f"--gpus={node.gpus}")
         command = ["srun", *where, *_STEP_OPTIONS, "/bin/sh", "-c", script]
-        async with Tether(
-            f"srun on {node.name} of job {job}",
-            command,
-            settings,
-            env=environment(),
-            first_input=key_as_input(key),
-        ) as srun:
-            address = Address(node.address, (await served_address(srun)).port)
+        title = f"srun on {node.name} of job {job}"
+        async with Tether(title, command, settings, env=environment()) as srun:
+            address = Address(node.address, (await greet(srun, key)).port)
             advice = f"if a firewall guards {node.name}, set `port` to one that it lets through"
             yield Started(address, [srun], advice)

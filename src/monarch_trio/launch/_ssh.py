@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import math
+import re
 import shlex
 import socket
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
@@ -18,7 +19,7 @@ from .._network.address import Address
 from .._network.keys import Key
 from .._settings import Settings
 from ._fields import Name, address_of, arguments, flag, option
-from ._hosts import Launcher, Started, key_as_input, open_launched_hosts, served_address
+from ._hosts import Launcher, Started, greet, open_launched_hosts
 from ._tether import Tether, ask
 
 _Destination = Annotated[str, Meta(pattern=r"\A[^-\s\x00][^\s\x00]*\Z")]
@@ -98,22 +99,21 @@ class SSH(Launcher):
     async def _start(
         self, logins: trio.CapacityLimiter, host: str, key: Key, settings: Settings
     ) -> AsyncIterator[Started]:
-        async def log_in(name: str, options: list[str], script: str, data: bytes = b"") -> Tether:
-            # The login shell may be of another family than sh, and may print half a line.
-            remote = shlex.join(["exec", "sh", "-c", f"echo; echo {_LOGGED_IN}; {script}"])
+        async def log_in(name: str, options: list[str], script: str) -> Tether:
+            # The login shell may print half a line.
+            remote = _in_sh(f"echo; echo {_LOGGED_IN}; {script}")
             command = [*self._ssh(host, settings, *options), remote]
             async with logins:
-                ssh = Tether(name, command, settings, first_input=data)
-                await stack.enter_async_context(ssh)
+                ssh = await stack.enter_async_context(Tether(name, command, settings))
                 await ssh.expect(_LOGGED_IN)
             return ssh
 
         lines = await ask(self._ssh(host, settings, "-G"), settings)
         config = {name: value for name, _, value in (line.partition(" ") for line in lines)}
         async with contextlib.AsyncExitStack() as stack:
-            script, data = self._script(self._locate(host), settings), key_as_input(key)
-            daemon = await log_in(f"ssh {host}", ["-oClearAllForwardings=yes"], script, data)
-            served = await served_address(daemon)
+            script = self._script(self._locate(host), settings)
+            daemon = await log_in(f"ssh {host}", ["-oClearAllForwardings=yes"], script)
+            served = await greet(daemon, key)
             if not self.tunnel:
                 name = served.host if host in self.addresses else config["hostname"]
                 advice = f"if only SSH gets through to {host}, set `tunnel` to true"
@@ -129,6 +129,15 @@ class SSH(Launcher):
             tunnel = await log_in(f"the ssh tunnel to {host}", options, "read _")
             advice = f"if {host} forbids forwarding ports, set `tunnel` to false"
             yield Started(Address("127.0.0.1", port), [daemon, tunnel], advice)
+
+
+def _in_sh(script: str) -> str:
+    """A command that runs ``script`` whether the login shell is of the family of sh, csh or fish.
+
+    Those differ over backslashes, ``!`` and new lines within quotes, so none of them is there.
+    """
+    word = re.sub(r"['\\!]", r"'\\\g<0>'", script.replace("\\", "\\\\").replace("\n", "\\n"))
+    return f"""exec sh -c 'eval "$(printf %b "$1")"' sh '{word}'"""
 
 
 @contextlib.contextmanager

@@ -37,7 +37,6 @@ class Tether:
         settings: Settings,
         *,
         env: Mapping[str, str] | None = None,
-        first_input: bytes = b"",
         grace: float | None = None,
     ) -> None:
         """``grace`` is the time that it has to exit by itself, if not that of the settings."""
@@ -50,7 +49,6 @@ class Tether:
         with contextlib.ExitStack() as on_error:
             self._input, theirs = map(on_error.enter_context, socket.socketpair())
             close_in_forks(self._input)
-            self._input.sendall(first_input)
             try:
                 self._process = subprocess.Popen(
                     command,
@@ -86,8 +84,13 @@ class Tether:
             await _linux.wait_for_exit(self._process.pid)
             self._process.wait()
 
+    def tell(self, line: bytes) -> None:
+        """Write what is short enough never to wait for room."""
+        with contextlib.suppress(ConnectionError):  # it has exited, and its output says why
+            self._input.sendall(line)
+
     async def expect(self, pattern: str) -> re.Match[str]:
-        """Wait for the line by which the program says that it is ready, or raise its last words."""
+        """Wait for a line by which the program says that it got so far, or raise its last words."""
         with trio.move_on_after(self._settings.launch):
             while (line := await self._receive()) is not None:
                 if match := re.fullmatch(pattern, line):
