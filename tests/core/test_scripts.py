@@ -102,3 +102,24 @@ def test_a_file_in_the_working_folder_does_not_shadow_a_module_in_the_daemon(pro
                     print(await probe.echo.call_one("fine"))
         trio.run(main)
     """).output() == ["fine"]
+
+
+def test_procs_start_in_a_folder_whose_name_is_not_utf_8(program):
+    assert program(r"""
+        os.mkdir(b"caf\xe9")
+        os.chdir(b"caf\xe9")
+        with open("beside.py", "w") as file:
+            file.write("VALUE = 7")
+        sys.path.insert(0, "")
+
+        class Looker(Actor):
+            @endpoint
+            def look(self):
+                return os.getcwdb()[-4:], __import__("beside").VALUE
+
+        async def main():
+            async with HostMesh.local() as hosts, hosts.spawn_procs() as procs:
+                async with procs.spawn("looker", Looker) as looker:
+                    print(await looker.look.call_one())
+        trio.run(main)
+    """).output() == [r"(b'caf\xe9', 7)"]

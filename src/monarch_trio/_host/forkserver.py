@@ -28,8 +28,8 @@ class Setup(NamedTuple):
     """What a fresh interpreter would have been started with."""
 
     environ: dict[bytes, bytes]
-    cwd: str
-    path: tuple[str, ...]
+    cwd: bytes
+    path: tuple[bytes, ...]
     preload: tuple[str, ...]
     optional_preload: tuple[str, ...]
     tenant: str = ""
@@ -45,7 +45,7 @@ class Setup(NamedTuple):
         time.tzset()
         with contextlib.suppress(OSError):  # another machine need not have it
             os.chdir(self.cwd)
-        sys.path[:0] = (entry for entry in self.path if entry not in sys.path)
+        sys.path[:0] = (entry for entry in map(os.fsdecode, self.path) if entry not in sys.path)
         importlib.invalidate_caches()
         for module in self.preload:
             importlib.import_module(module)

@@ -82,7 +82,7 @@ class HostWorkspace:
             )
             for spec in order.procs
         ]
-        origin = msgspec.structs.replace(origin, path=use.path + origin.path)
+        origin = msgspec.structs.replace(origin, path=(*map(os.fsencode, use.path), *origin.path))
         return msgspec.structs.replace(order, procs=procs, origin=origin)
 
     async def remove(self) -> None:

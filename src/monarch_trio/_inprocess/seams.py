@@ -52,7 +52,7 @@ class TaskControllerPlatform(TaskPlatform):
         return ChildDaemon(self.process)
 
     def origin(self) -> wire.Origin:
-        return wire.Origin("", (), None)  # the procs have this process's own
+        return wire.Origin(b"", (), None)  # the procs have this process's own
 
     def write(self, stream: Literal["stdout", "stderr"], text: str) -> None:
         getattr(sys, stream).write(text)

@@ -108,8 +108,8 @@ class ControllerSystem(System):
     def origin(self) -> Origin:
         installed = (sys.base_prefix + "/lib", *site.getsitepackages(), site.getusersitepackages())
         entries = (os.path.abspath(entry) for entry in sys.path if isinstance(entry, str))
-        path = tuple(entry for entry in entries if not entry.startswith(installed))
-        return Origin(os.getcwd(), path, dict(os.environb))
+        path = tuple(os.fsencode(entry) for entry in entries if not entry.startswith(installed))
+        return Origin(os.getcwdb(), path, dict(os.environb))
 
     def write(self, stream: Literal["stdout", "stderr"], text: str) -> None:
         file = getattr(sys, stream)

@@ -235,10 +235,10 @@ class HostInfo(Record, frozen=True):
 
 
 class Origin(Record, frozen=True):
-    """What procs inherit from the controller."""
+    """What procs inherit from the controller. Bytes, since the system's names need not be text."""
 
-    cwd: str
-    path: tuple[str, ...]
+    cwd: bytes
+    path: tuple[bytes, ...]
     environ: dict[bytes, bytes] | None  # None on other machines, which keep their own
 
 

@@ -77,7 +77,8 @@ class Mirror:
         dirs = {f"{CODE}/{name}": source for source, name in workspace.dirs.items()}
         environment = await Environment.active() if conda else None
         folders, shipped = await self._copy(hosts, dirs, environment)
-        path = _import_path(hosts._node.origin().path, dirs, self._sent)
+        own_path = tuple(map(os.fsdecode, hosts._node.origin().path))
+        path = _import_path(own_path, dirs, self._sent)
 
         def use(host: str, request_id: int) -> wire.UseWorkspace:
             entries = tuple(f"{folders[host]}/{entry}" for entry in path)
