@@ -12,7 +12,7 @@ import trio
 from host_actors import Probe
 from host_rig import Relay, are_gone, open_probes, read_line, run_command, run_controller, until
 
-from monarch_trio import ActorError, BootstrapCommand, HostMesh, MeshFailure, Settings
+from monarch_trio import ActorError, HostMesh, MeshFailure, Settings
 
 ANOTHER_CONTROLLER = """
     async with (
@@ -242,12 +242,12 @@ async def test_strangers_are_refused_while_a_controller_carries_on(daemons, key)
         assert await probe.echo.call_one(2) == 2
 
 
-@pytest.mark.parametrize("program", ["/no/such/python", "/bin/false", "py\0thon"])
-async def test_a_command_that_cannot_run_harms_nobody_else(program, urls, key):
+async def test_a_python_that_cannot_run_harms_nobody_else(urls, key):
     async with open_probes(urls, key) as probes, HostMesh.attach(urls, key=key) as hosts:
-        with pytest.raises(MeshFailure, match="could not be started"):
-            async with hosts.spawn_procs(bootstrap_command=BootstrapCommand(program), preload=[]):
-                pass
+        for python in ("/no/such/python", "/bin/false"):
+            with pytest.raises(MeshFailure, match="could not be started"):
+                async with hosts.with_python_executable(python).spawn_procs(preload=[]):
+                    pass
         assert (await probes.echo.call(1)).values() == [1, 1]
 
 

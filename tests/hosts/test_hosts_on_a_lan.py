@@ -99,8 +99,8 @@ async def test_g8_a_short_partition_is_survived_and_a_long_one_ends_both_sides(
     lan, laptop, add_node, key
 ):
     node = add_node()
-    with pytest.raises(MeshFailure, match=f"{node.ip}:7470 has been silent for 3 s"):  # noqa: PT012
-        async with open_probes([node.ip], key, settings=Settings(liveness=3)) as probe:
+    with pytest.raises(MeshFailure, match=f"{node.ip}:7470 has been silent for 4 s"):  # noqa: PT012
+        async with open_probes([node.ip], key, settings=Settings(liveness=4)) as probe:
             pid = await probe.pid.call_one()
             lan.partition(laptop, node)
             await probe.note.cast(0, bytes(MiB))

@@ -175,11 +175,11 @@ async def test_a_restart_that_raises_is_tried_again_while_the_budget_lasts(hosts
 
 
 @pytest.mark.parametrize("stage", ["bootstrap 1", "setup 1"])
-async def test_a_failure_at_the_first_start_is_raised_and_not_retried(hosts, stage):
+async def test_a_failure_at_the_first_start_is_raised_and_not_retried(simulated_hosts, stage):
     journal = await open_journal()
     await journal.spoil.call_one(stage, 1)
     with pytest.raises(ActorError, match="spoilt"):
-        async with open_counters(hosts, on_actors=Restart(5), on_procs=Restart(5)):
+        async with open_counters(simulated_hosts, on_actors=Restart(5), on_procs=Restart(5)):
             pass
 
 

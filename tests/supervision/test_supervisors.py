@@ -177,16 +177,16 @@ async def test_only_the_owner_is_told_and_holders_see_their_calls_fail(hosts):
         assert "a holder was told" not in await journal.take.call_one()
 
 
-@pytest.mark.parametrize("arguments", [(Parent,), (Supervisor, None), (Supervisor, 1)], ids=str)
-async def test_without_true_an_owner_fails_with_its_child(hosts, arguments):
+async def test_without_true_an_owner_fails_with_its_child(hosts):
     async with spawn_two(hosts) as procs:
-        with pytest.raises(MeshFailure) as caught:  # noqa: PT012
-            async with procs.slice(gpus=0).spawn("owner", *arguments) as owner:
-                children = await owner.adopt.call_one(procs, "children", Counter)
-                await children.slice(gpus=1).stumble.cast()
-                await trio.sleep_forever()
-    assert caught.value.mesh_name == "owner"
-    assert repr(caught.value.exception) == "ValueError('the first cause')"
+        for arguments in [(Parent,), (Supervisor, None), (Supervisor, 1)]:
+            with pytest.raises(MeshFailure) as caught:  # noqa: PT012
+                async with procs.slice(gpus=0).spawn("owner", *arguments) as owner:
+                    children = await owner.adopt.call_one(procs, "children", Counter)
+                    await children.slice(gpus=1).stumble.cast()
+                    await trio.sleep_forever()
+            assert caught.value.mesh_name == "owner"
+            assert repr(caught.value.exception) == "ValueError('the first cause')"
 
 
 async def test_a_supervise_that_raises_fails_its_actor_and_shows_both_errors(hosts):
