@@ -19,7 +19,9 @@ TELEMETRY = 'http://127.0.0.1:9/"><b>'
 def page():
     expect.set_options(timeout=1000 * PATIENCE)
     with open_browser() as browser:
-        yield browser.new_page()
+        page = browser.new_page()
+        page.set_default_timeout(1000 * PATIENCE)
+        yield page
 
 
 def colour_of(cell):
@@ -55,8 +57,7 @@ def test_the_page_follows_a_mesh_through_its_troubles(page):
         states = {(0, 0): "busy", (1, 0): "idle", (1, 2): "stuck"}
         colours = set()
         for at, state in states.items():
-            expect(cell(*at)).to_have_attribute("data-state", state)
-            colours.add(colour_of(cell(*at)))
+            colours.add(colour_of(cell(*at).and_(page.locator(f"[data-state={state}]"))))
         assert len(colours) == 3
         expect(cell(0, 1)).to_have_class("cell restarted")
 

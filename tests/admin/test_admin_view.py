@@ -307,10 +307,11 @@ UPGRADE = b"GET / HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: "
         b"\x16\x03\x01 not http\r\n\r\n",
         b"GET /\xff%ff?\xff HTTP/1.1\r\nHost: \xff\r\n\r\n",
         UPGRADE + b"h2c\r\nHTTP2-Settings: ?\r\n\r\n",
-        UPGRADE + b"h2c\r\nHTTP2-Settings: \xff\r\n\r\n",
         UPGRADE + b"websocket\r\n\r\n",
+        UPGRADE + b"h2c\r\nHTTP2-Settings: A\r\n\r\n",  # these two make Hypercorn raise
+        UPGRADE + b"websocket\r\nSec-WebSocket-Protocol: \xff\r\n\r\n",
     ],
-    ids=range(5),
+    ids=range(6),
 )
 async def test_a_malformed_request_ends_neither_the_program_nor_the_view(request_bytes):
     async with HostMesh.local() as hosts, serve_admin(hosts) as url:
