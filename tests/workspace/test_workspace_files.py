@@ -15,6 +15,8 @@ from workspace_rig import Visitor, contents, copies_on, visit, write
 
 from monarch_trio import HostMesh, Settings, Workspace, WorkspaceChanges, this_host
 from monarch_trio._workspace import folder
+from monarch_trio.alloc import AllocConstraints, AllocSpec, LocalAllocator
+from monarch_trio.testing import Simulation
 
 
 @pytest.fixture
@@ -50,6 +52,10 @@ async def test_it_reports_what_changed_and_leaves_nothing(project, tmp_path, mon
         )
         assert (copies[0] / "project/b.py").stat().st_ino == inode
         assert (copies[1] / "project/run.sh").stat().st_mode & 0o100
+
+        shutil.rmtree(copies[0].parents[1])  # as a cleaner of temporary files might
+        assert not await sync_and_check(hosts, project)
+        assert await copies_on(hosts) == copies
 
         assert len((await hosts.sync_workspace(Workspace())).removed) == 5
         assert not (copies[0] / "project").exists()
@@ -212,6 +218,17 @@ async def test_only_the_owner_can_sync(two_hosts):
         received = await visitors.run.choose(lambda hosts: hosts, two_hosts)
     with pytest.raises(RuntimeError, match="came in a message"):
         await received.sync_workspace(Workspace())
+
+
+async def test_hosts_inside_this_process_refuse(project):
+    async def program(hosts):
+        with pytest.raises(OSError, match="no workspace: its procs are tasks of this process"):
+            await hosts.sync_workspace(Workspace([project]))
+
+    async with LocalAllocator().allocate(AllocSpec(AllocConstraints(), gpus=1)):
+        async with HostMesh.local() as hosts:
+            await program(hosts)
+    await trio.to_thread.run_sync(Simulation(2).run, program)
 
 
 async def test_bad_input(project, tmp_path, monkeypatch):

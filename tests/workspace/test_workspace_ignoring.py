@@ -70,4 +70,6 @@ def test_a_folder_inside_a_repository(tmp_path):
 
 def test_what_is_never_synced(tmp_path):
     write(tmp_path, {".gitignore": "!*", ".git/HEAD": "", "a/__pycache__/a.pyc": "", "a/.git": ""})
+    write(tmp_path, {"env/pyvenv.cfg": "", "env/lib/trio.py": ""})
     assert scan(tmp_path) == {".gitignore"}
+    assert scan(tmp_path / "env") == {"pyvenv.cfg", "lib/trio.py"}

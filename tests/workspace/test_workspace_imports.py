@@ -117,6 +117,36 @@ async def test_what_is_reloaded_and_in_which_order(two_hosts, tmp_path):
 
 
 @on_hosts
+async def test_a_package_and_its_parts_that_import_each_other(one_host, tmp_path):
+    init = "from .model import N\nOWN = %d\nfrom .loop import SEEN"
+    files = {"__init__.py": init % 1, "sizes.py": "N = 1", "loop.py": "from . import OWN as SEEN"}
+    files |= {"model.py": "from . import sizes\nN = sizes.N", "apart.py": "from . import units"}
+    package = write(tmp_path / "net", files | {"units.py": ""})
+    await one_host.sync_workspace(Workspace([package]))
+    async with visit(one_host) as visitors:
+        await visitors.evaluate.call("net.apart", "globals().update(units='not reloaded')")
+        for edit, expected in [
+            ({"sizes.py": "N = 2"}, (2, 1)),
+            ({"__init__.py": init % 3}, (2, 3)),
+            ({"loop.py": "from . import N as SEEN", "sizes.py": "N = 4"}, (4, 4)),
+        ]:
+            await one_host.sync_workspace(Workspace([write(package, edit)]), auto_reload=True)
+            assert await visitors.evaluate.call_one("net", "N, SEEN") == expected
+        assert await visitors.evaluate.call_one("net.apart", "units") == "not reloaded"
+
+
+@on_hosts
+async def test_a_folder_that_is_named_through_a_link(one_host, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(real := write(tmp_path / "real", {"linked.py": "N = 1"}))
+    (tmp_path / "link").symlink_to(real)
+    async with visit(one_host) as visitors:
+        assert await visitors.evaluate.call_one("linked", "N") == 1
+        write(real, {"linked.py": "N = 2"})
+        await one_host.sync_workspace(Workspace([tmp_path / "link"]), auto_reload=True)
+        assert await visitors.evaluate.call_one("linked", "N") == 2
+
+
+@on_hosts
 async def test_procs_of_actors_and_of_fork_servers_get_new_code(two_hosts, tmp_path):
     workspace = Workspace({write(tmp_path, {"setting.py": "N = 0"}): "w"})
     async with (

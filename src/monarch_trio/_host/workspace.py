@@ -31,13 +31,14 @@ class HostWorkspace:
 
     def open(self, source: str, request: wire.OpenWorkspace) -> None:
         try:
-            self._folder = self._folder or self._make_folder()
+            self._folder = self._ensure_folder()
         except OSError as error:
             self._host.reply(source, request.id, error)
         else:
             self._host.reply(source, request.id, self._folder)
 
-    def _make_folder(self) -> str:
+    def _ensure_folder(self) -> str:
+        """A cleaner of temporary files may have removed it since the last sync."""
         if (scratch := self._host.daemon.scratch) is None:
             raise OSError("its procs are tasks of this process, and import what it imports")
         with contextlib.suppress(FileExistsError):
@@ -45,10 +46,11 @@ class HostWorkspace:
         found = os.lstat(scratch)
         if found.st_uid != os.geteuid() or found.st_mode & 0o077:
             raise FileExistsError(f"{scratch} is not the daemon's own")
-        folder = os.path.join(scratch, f"{self._host.daemon.random_id():x}")
-        os.mkdir(folder)
-        # Or a project that holds the temporary folder would be synced with its own copies.
-        Path(folder, ".gitignore").write_text("*\n")
+        folder = self._folder or os.path.join(scratch, f"{self._host.daemon.random_id():x}")
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(folder)
+            # Or a project that holds the temporary folder would be synced with its own copies.
+            Path(folder, ".gitignore").write_text("*\n")
         return folder
 
     def use(self, source: str, use: wire.UseWorkspace) -> None:

@@ -19,9 +19,8 @@ class Rules:
     def __init__(self, outer: Rules | None = None, folder: str = "", text: str = "") -> None:
         self._outer = outer
         self._start = len(folder.rstrip("/")) + 1
-        self._patterns = [each for line in re.split("\r?\n", text) if (each := _compile(line))][
-            ::-1
-        ]
+        last_first = reversed(re.split("\r?\n", text))
+        self._patterns = [each for line in last_first if (each := _compile(line))]
         self._inner: dict[str, tuple[str, Rules]] = {}
         self._verdicts: dict[str, bool] = {}
 

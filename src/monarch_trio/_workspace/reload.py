@@ -1,6 +1,7 @@
 """What a running proc does after a sync: it mends its import path, and reloads if asked to."""
 
 import ast
+import contextlib
 import importlib
 import importlib.util
 import os
@@ -64,21 +65,24 @@ def _point_at(package: ModuleType, copy: str) -> None:
 def _reload(stale: set[str], files: Mapping[str, Path]) -> None:
     """Reload these modules and those that import them. What fails stays in ``stale``."""
     stale.intersection_update(files)
-    imports = {name: _imports(name, file).intersection(files) for name, file in files.items()}
+    imports = {name: _imports(name, files) for name in files}
     while importers := {name for name in files.keys() - stale if imports[name] & stale}:
         stale |= importers
-    visited: set[str] = set()
 
-    def visit(name: str) -> None:
-        if name in stale and name not in visited:
-            visited.add(name)
-            for imported in sorted(imports[name]):
-                visit(imported)
+    def reload(name: str) -> None:
+        _reload_one(name, files[name])
+        stale.remove(name)
+
+    while ready := [name for name in files if name in stale and not imports[name] & stale]:
+        for name in ready:
+            reload(name)
+    # No order suits modules that import each other, so a first round lays out the new names.
+    tangled = [name for name in files if name in stale]
+    for name in tangled:
+        with contextlib.suppress(Exception):
             _reload_one(name, files[name])
-            stale.remove(name)
-
-    for name in files:
-        visit(name)
+    for name in tangled:
+        reload(name)
 
 
 def _reload_one(name: str, file: Path) -> None:
@@ -96,8 +100,9 @@ def _reload_one(name: str, file: Path) -> None:
             raise
 
 
-def _imports(name: str, file: Path) -> set[str]:
-    """The modules that a source may import as it is loaded."""
+def _imports(name: str, files: Mapping[str, Path]) -> set[str]:
+    """Those of these modules that one may import as it is loaded."""
+    file = files[name]
     package = name if file.name == "__init__.py" else name.rpartition(".")[0]
     found: set[str] = set()
     try:
@@ -106,10 +111,11 @@ def _imports(name: str, file: Path) -> set[str]:
                 found.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
                 base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                found.update([base], (f"{base}.{alias.name}" for alias in node.names))
+                parts = (f"{base}.{alias.name}" for alias in node.names)
+                found.update(part if part in files else base for part in parts)
     except (OSError, SyntaxError, ValueError, ImportError):
         pass  # reloading it will tell
-    return found - {name}
+    return found.intersection(files) - {name}
 
 
 def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:

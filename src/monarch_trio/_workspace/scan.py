@@ -38,7 +38,7 @@ def open_source(source: str, mode: int) -> io.BytesIO | io.BufferedReader:
 
 def walk(folder: str, name: str, rules: Rules | None) -> Iterator[tuple[str, os.DirEntry[str]]]:
     """Give each file and link with the path of its copy, which begins with ``name``."""
-    pending = [(folder, name, rules)]
+    top, pending = folder, [(folder, name, rules)]
     while pending:
         trio.from_thread.check_cancelled()
         folder, name, rules = pending.pop()
@@ -46,6 +46,8 @@ def walk(folder: str, name: str, rules: Rules | None) -> Iterator[tuple[str, os.
             entries = list(os.scandir(folder))
         except FileNotFoundError:
             continue
+        if rules and folder != top and any(entry.name == "pyvenv.cfg" for entry in entries):
+            continue  # a virtual environment is for one machine, and must never be reloaded
         rules = rules and rules.within(folder)
         for entry in entries:
             if entry.is_dir(follow_symlinks=False):

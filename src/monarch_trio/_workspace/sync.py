@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -89,7 +90,11 @@ class Mirror:
         self._workspace, self._conda, self._served = workspace, conda or self._conda, set(running)
         if self._untold or path != self._path or (auto_reload and self._may_be_stale):
             self._may_be_stale = True
-            originals = {str(source): copy for copy, source in dirs.items()}
+            originals = {
+                str(spelling): copy
+                for copy, source in dirs.items()
+                for spelling in (source, source.resolve())
+            }
             news = path, originals, self._untold, auto_reload
             await _tell_procs(hosts, running, folders, adopt, *news)
             self._untold, self._path, self._may_be_stale = set(), path, not auto_reload
