@@ -23,6 +23,7 @@ from monarch_trio import (
     this_host,
     this_proc,
 )
+from monarch_trio._network.keys import Key
 from monarch_trio.alloc import (
     AllocConstraints,
     AllocSpec,
@@ -31,6 +32,7 @@ from monarch_trio.alloc import (
     RemoteAllocator,
     StaticRemoteAllocInitializer,
 )
+from monarch_trio.cli.host import host
 
 PATIENT = Settings(handshake=30, liveness=60)
 
@@ -216,6 +218,12 @@ async def test_a_restart_whose_bootstrap_raises_has_failed(tmp_path):
     assert (last.kind, "FileExistsError" in last.reason) == ("failed", True)
 
 
+async def test_settings_are_checked():
+    with pytest.raises(TypeError, match="settings must be a Settings"):
+        async with LocalAllocator().allocate(AllocSpec(), settings={"grace": 1}):
+            pytest.fail("the block was entered")
+
+
 async def test_an_unused_alloc_ends_with_its_block():
     async with allocate(LocalAllocator()) as alloc:
         pass
@@ -235,6 +243,11 @@ async def test_the_command_of_a_process_allocator():
         procs.spawn("w", Witness) as witness,
     ):
         assert [await witness.variable.call_one(name) for name in "AB"] == ["from args", "from env"]
+
+
+async def test_a_python_needs_no_arguments():
+    async with allocate(ProcessAllocator(sys.executable, [], {"A": "1"}), gpus=1) as alloc:
+        assert await ask(alloc, "variable", "A") == ["1"]
 
 
 @pytest.mark.parametrize("outer", [LocalAllocator(), ProcessAllocator()], ids=["fake", "real"])
@@ -305,6 +318,18 @@ async def test_a_spare_host_is_let_go(serve, daemons):
         assert await ask(alloc, "place") == [({"gpus": 0}, "a")]
 
 
+async def test_the_key_file_may_be_named_by_a_variable(daemons, monkeypatch):
+    key, urls = daemons
+    initializer = StaticRemoteAllocInitializer(urls[1])
+    monkeypatch.delenv("MONARCH_TRIO_KEY_FILE", raising=False)
+    with pytest.raises(ValueError, match=r"as key=\.\.\., or in \$MONARCH_TRIO_KEY_FILE"):
+        RemoteAllocator("workers", initializer)
+    monkeypatch.setenv("MONARCH_TRIO_KEY_FILE", str(key))
+    async with allocate(RemoteAllocator("workers", initializer), gpus=1) as alloc:
+        assert await ask(alloc, "place") == [({"gpus": 0}, "b")]
+    assert host.make_context("host", []).params["key"] == Key.load(key)
+
+
 async def test_no_address_and_no_key(daemons, tmp_path):
     key, urls = daemons
     with pytest.raises(ConnectionError, match="the initializer of 'workers' gave no address"):
@@ -312,6 +337,8 @@ async def test_no_address_and_no_key(daemons, tmp_path):
             pytest.fail("the block was entered")
     with pytest.raises(ValueError, match="there is no key file"):
         RemoteAllocator("workers", StaticRemoteAllocInitializer(*urls), key=tmp_path / "none")
+    with pytest.raises(ValueError, match="holds no certificate"):
+        RemoteAllocator("workers", StaticRemoteAllocInitializer(*urls), key=key, ca=os.devnull)
     with pytest.raises(TypeError, match="each a str"):
         StaticRemoteAllocInitializer(urls)
     with pytest.raises(TypeError, match="use StaticRemoteAllocInitializer"):

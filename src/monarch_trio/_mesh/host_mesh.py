@@ -349,6 +349,8 @@ def _order_for(order: wire.SpawnProcs, index: int, host: wire.HostInfo) -> wire.
 
 def shared_controller(settings: Settings | None) -> Controller | None:
     """The runtime of an enclosing block, if a new block with these settings can use it."""
+    if not isinstance(settings, Settings | None):
+        raise TypeError(f"settings must be a Settings, not {settings!r}")
     if (found := current.get(None)) is not None and found._sender.cell is None:
         node = found._sender.node
         usable = isinstance(node, Controller) and not node.closed and node.on_loop_thread()
@@ -360,8 +362,6 @@ def shared_controller(settings: Settings | None) -> Controller | None:
 
 def join_controller(settings: Settings | None) -> AbstractAsyncContextManager[Controller]:
     """Share the runtime of an enclosing block, so that the meshes of both can know each other."""
-    if not isinstance(settings, Settings | None):
-        raise TypeError(f"settings must be a Settings, not {settings!r}")
     if (node := shared_controller(settings)) is not None:
         return nullcontext(node)
     return open_controller(controller_platform.get(), settings or Settings())

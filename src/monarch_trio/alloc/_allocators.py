@@ -68,7 +68,7 @@ class ProcessAllocator(Allocator):
 
     Args:
         cmd: Another Python, or a wrapper; see `BootstrapCommand`.
-        args: Its arguments. The default is those that a Python needs.
+        args: All its arguments. With none, it gets those of `default_bootstrap_cmd`.
         env: More variables for the procs.
     """
 
@@ -81,6 +81,6 @@ class ProcessAllocator(Allocator):
         usual = default_bootstrap_cmd()
         self._command = BootstrapCommand(
             usual.program if cmd is None else os.fspath(cmd),
-            usual.args if args is None else args,
+            args or usual.args,
             env or {},
         )

@@ -7,9 +7,9 @@ from contextlib import AbstractAsyncContextManager
 from typing import Protocol
 
 from .._errors import MeshFailure, logger
-from .._mesh.host_mesh import HostMesh
+from .._mesh.host_mesh import HostMesh, read_certificates
 from .._network.address import Address
-from .._network.keys import Key
+from .._network.keys import PATH_VARIABLE, Key
 from .._nurseries import open_hidden_nursery
 from ._allocators import Allocator
 from ._spec import AllocSpec
@@ -46,7 +46,7 @@ class RemoteAllocator(Allocator):
     Args:
         name: That of the proc meshes, in errors and before their output.
         initializer: It is asked for addresses at each allocation.
-        key: The daemons' key file, as for `HostMesh.attach`.
+        key: The daemons' key file. The default is the one that ``MONARCH_TRIO_KEY_FILE`` names.
         ca: The certificate file of a proxy that ends TLS.
     """
 
@@ -55,7 +55,7 @@ class RemoteAllocator(Allocator):
         name: str,
         initializer: RemoteAllocInitializer,
         *,
-        key: str | os.PathLike[str],
+        key: str | os.PathLike[str] | None = None,
         ca: str | os.PathLike[str] | None = None,
     ) -> None:
         if not hasattr(initializer, "initialize_alloc"):
@@ -63,6 +63,10 @@ class RemoteAllocator(Allocator):
                 f"{initializer!r} has no initialize_alloc(); for fixed addresses, use "
                 "StaticRemoteAllocInitializer"
             )
+        if not (key := key or os.environ.get(PATH_VARIABLE)):
+            raise ValueError(f"give the daemons' key file as key=..., or in ${PATH_VARIABLE}")
+        if ca is not None:
+            read_certificates(ca)
         self._name = name
         self._initializer = initializer
         self._attach: Callable[..., AbstractAsyncContextManager[HostMesh]] = functools.partial(
@@ -102,10 +106,7 @@ class RemoteAllocator(Allocator):
                 if not wanted.items() <= labels.items():
                     objections[url] = f"{url} has the labels {labels}, not {wanted}"
 
-        try:
-            async with open_hidden_nursery() as nursery:
-                for url in urls:
-                    nursery.start_soon(visit, url)
-        except ExceptionGroup as group:  # the same fault of the `ca` file, from each
-            raise group.exceptions[0] from None
+        async with open_hidden_nursery() as nursery:
+            for url in urls:
+                nursery.start_soon(visit, url)
         return objections
