@@ -11,6 +11,7 @@ from launch_rig import PATIENT, probes_on
 
 from monarch_trio import hosts_from_config
 from monarch_trio._network.keys import Key
+from monarch_trio.alloc import AllocSpec, LocalAllocator
 from monarch_trio.cli import main
 from monarch_trio.launch import SSH, Slurm
 from monarch_trio.launch._file import read_hosts
@@ -148,6 +149,15 @@ def test_the_constructors_check_as_the_file_does():
     assert SSH(("a",), python=Path("/usr/bin/python3")).python == "/usr/bin/python3"
     with pytest.raises(ValueError, match="'hosts' must be a list"):
         SSH("node1")
+
+
+@pytest.mark.parametrize("real", [SSH(["127.0.0.1"]), Slurm()], ids=["ssh", "slurm"])
+async def test_nothing_is_launched_that_a_runtime_in_process_could_not_reach(real, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    async with LocalAllocator().allocate(AllocSpec()):
+        with pytest.raises(RuntimeError, match="real hosts cannot be launched"):
+            async with real.open():
+                pytest.fail("the block was entered")
 
 
 def test_the_manual_shows_tables_that_are_right():

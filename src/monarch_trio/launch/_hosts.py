@@ -86,6 +86,13 @@ async def greet(daemon: Tether, key: Key) -> Address:
     return Address.parse((await daemon.expect(r"wss://\S+:\d+"))[0])
 
 
+def check_real(node: Controller) -> None:
+    if node.platform.in_process:
+        raise RuntimeError(
+            "real hosts cannot be launched within a LocalAllocator's block or a simulation"
+        )
+
+
 class _Life(NamedTuple):
     scope: trio.CancelScope
     ended: trio.Event
@@ -97,6 +104,7 @@ class _Life(NamedTuple):
 
 class _LaunchedHosts(AttachedHosts):
     def __init__(self, node: Controller, name: str, starts: Sequence[Start]) -> None:
+        check_real(node)
         # One key for the controller, so that the hosts of all its meshes can dial each other.
         key = node.extensions.setdefault(_LaunchedHosts, Key.generate())
         super().__init__(node, name, [key] * len(starts))

@@ -11,9 +11,10 @@ import attrs
 from .._mesh.host_mesh import HostMesh, join_controller
 from .._network.address import Address
 from .._network.keys import Key
+from .._runtime.controller import Controller
 from .._settings import Settings
 from ._fields import Count, Name, arguments, count, flag, name, option
-from ._hosts import Launcher, Started, greet, open_launched_hosts
+from ._hosts import Launcher, Started, check_real, greet, open_launched_hosts
 from ._jobs import STEP_NAME, Node, environment, find_job, submitted_job, wait_for_nodes
 from ._tether import Tether
 
@@ -87,7 +88,7 @@ class Slurm(Launcher):
         Raises:
             ConnectionError: On entry, with what Slurm or the daemon said.
         """
-        async with join_controller(settings) as us, await self._job(us.settings) as job:
+        async with join_controller(settings) as us, await self._job(us) as job:
             nodes = await wait_for_nodes(job, us.settings)
             if len(nodes) < (self.nodes or 0):
                 raise ConnectionError(
@@ -99,9 +100,10 @@ class Slurm(Launcher):
             async with block as hosts:
                 yield hosts
 
-    async def _job(self, settings: Settings) -> AbstractAsyncContextManager[str]:
+    async def _job(self, us: Controller) -> AbstractAsyncContextManager[str]:
+        check_real(us)
         if self.job is not None:
-            return nullcontext(await find_job(self.job, settings))
+            return nullcontext(await find_job(self.job, us.settings))
         if not self.submit and (job := os.environ.get("SLURM_JOB_ID")):
             return nullcontext(job)
         wishes = {
@@ -114,7 +116,7 @@ class Slurm(Launcher):
             "mem": self.memory,
         }
         options = (f"--{name}={value}" for name, value in wishes.items() if value is not None)
-        return submitted_job([*options, *self.options], settings)
+        return submitted_job([*options, *self.options], us.settings)
 
     @asynccontextmanager
     async def _start(
