@@ -6,17 +6,18 @@ from importlib import resources
 from typing import Any, NamedTuple
 from urllib.parse import parse_qsl
 
-import hypercorn.config
-import hypercorn.trio
+import hypercorn
 import msgspec
 import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
 
 from .._errors import logger
 from ._metrics import render_metrics
 from ._survey import Surveyor
 from ._text import render_stacks, render_status
 
-_PAUSE_AFTER_FAILURE = 0.1
 _TEXT, _JSON = "text/plain; charset=utf-8", "application/json"
 _FILES = {
     "": ("index.html", "text/html; charset=utf-8"),
@@ -38,39 +39,29 @@ class Response(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
 
 
-class _Config(hypercorn.Config):
-    errorlog = logger.getChild("admin")
-
-    def __init__(self, listener: socket.socket) -> None:
-        self._listener = listener
-
-    def create_sockets(self) -> hypercorn.config.Sockets:
-        return hypercorn.config.Sockets([], [self._listener], [])
-
-
 class Application:
     def __init__(self, surveyor: Surveyor, token: str) -> None:
         self._surveyor = surveyor
         self._token = token
 
     async def serve(self, listener: socket.socket) -> None:
-        while True:
+        config = hypercorn.Config()
+        config.errorlog = logger.getChild("admin")
+        application, worker = ASGIWrapper(self), WorkerContext(None)
+
+        # Under `hypercorn.trio.serve`, one malformed request could end the whole server, and
+        # with it the program that we are watching.
+        async def serve_connection(stream: Any) -> None:
             try:
-                with listener.dup() as duplicate:
-                    await hypercorn.trio.serve(self, _Config(duplicate), mode="asgi")
-            except Exception:
-                # One connection's error ends Hypercorn. It must not end the program that we watch.
-                logger.warning("the admin server failed, and starts again", exc_info=True)
-                await trio.sleep(_PAUSE_AFTER_FAILURE)
-            else:
-                raise KeyboardInterrupt  # which Hypercorn has swallowed: nothing else stops it
+                await TCPServer(application, config, worker, {}, stream).run()
+            except* Exception as errors:
+                logger.debug("the admin view dropped a connection", exc_info=errors)
+
+        trio_listener = trio.SocketListener(trio.socket.from_stdlib_socket(listener))
+        await trio.serve_listeners(serve_connection, [trio_listener])
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
-        if scope["type"] == "lifespan":
-            for phase in ("startup", "shutdown"):
-                await receive()
-                await send({"type": f"lifespan.{phase}.complete"})
-        elif scope["type"] == "websocket":
+        if scope["type"] == "websocket":
             await send({"type": "websocket.close"})
         else:
             query = dict(parse_qsl(scope["query_string"].decode(errors="replace")))
