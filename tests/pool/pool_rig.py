@@ -12,12 +12,17 @@ import trio
 from monarch_trio import Actor, current_rank, endpoint, this_host
 from monarch_trio._network.keys import Key
 from monarch_trio.pool import System
+from monarch_trio.spmd._group import _place_on_machine
 
 
 class Resident(Actor):
     @endpoint
     async def where(self):
         return this_host().labels.get("name"), dict(current_rank())
+
+    @endpoint
+    async def gpu(self):
+        return _place_on_machine()
 
     @endpoint
     async def pid(self):

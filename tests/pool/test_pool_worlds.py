@@ -23,6 +23,8 @@ async def test_a_world_is_awaited_then_live_then_unhealthy_then_evicted(cluster)
         assert first.url.startswith("wss://127.0.0.1:")
 
         async with PoolDeviceMeshProvider(1, 2, cluster.system).new_hosts() as hosts:
+            async with hosts.spawn_procs(preload=[]) as procs, procs.spawn("r", Resident) as them:
+                assert (await them.gpu.call()).values() == [(0, 2), (1, 2)]
             hosts._owned.policy = carry_on
             second.terminate()
             assert outcome(second) == (0, "")
@@ -143,6 +145,7 @@ async def test_work_goes_on_when_the_system_ends(cluster):
         (["--proc-id=W[2]", "--world-size=2"], "has no place for W[2]"),
         (["--supervision-update-interval-in-sec=nan"], "not a time above 0"),
         (["--extra-proc-labels=a=" + "x" * 9000], "may take 8192"),
+        (["--advertise=0.0.0.0"], "no other host can dial"),
         (["--bootstrap-addr=http://127.0.0.1"], "the scheme must be"),
     ],
 )

@@ -13,7 +13,7 @@ from shared_hosts import on_hosts
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from monarch_trio import Actor, ActorError, endpoint, this_host
+from monarch_trio import Actor, ActorError, current_rank, endpoint, this_host
 from monarch_trio.spmd import (
     current_device,
     current_device_mesh,
@@ -108,6 +108,19 @@ async def test_a_second_group_on_the_same_procs_is_refused_and_harms_nothing(two
             async with open_process_group(procs):
                 pytest.fail("the block was entered")
         assert await on_each(procs, sum_of_ranks) == [1, 1]
+
+
+@on_hosts
+async def test_a_group_is_refused_if_only_some_ranks_see_a_gpu(two_hosts):
+    def see_gpus(count):
+        torch.cuda.is_available, torch.cuda.device_count = lambda: count > 0, lambda: count
+        torch.cuda.set_device = lambda _: None
+
+    async with two_hosts.spawn_procs(preload=PRELOAD) as procs:
+        await on_each(procs, lambda: see_gpus(current_rank()["hosts"]))
+        with pytest.raises(RuntimeError, match="only 1 of 2 ranks see a GPU"):
+            async with open_process_group(procs):
+                pytest.fail("the block was entered")
 
 
 @on_hosts

@@ -42,15 +42,22 @@ def _choose_device(device_type: DeviceType | None) -> torch.device:
         return torch.device("cpu")
     if (count := torch.cuda.device_count()) == 1:
         return torch.device("cuda", 0)  # as when CUDA_VISIBLE_DEVICES gives each proc its own
-    # Not LOCAL_RANK, or groups on two slices of one host would both begin at its first GPU.
-    proc = this_proc()
-    index = proc.region.ranks[0] % proc._placement.per_host
+    index, procs = _place_on_machine()
     if index >= count:
         raise RuntimeError(
-            f"this host has {count} GPUs for {proc._placement.per_host} procs: "
-            "spawn fewer, or pass device_type='cpu'"
+            f"this host has {count} GPUs for {procs} procs: spawn fewer, or pass device_type='cpu'"
         )
     return torch.device("cuda", index)
+
+
+def _place_on_machine() -> tuple[int, int]:
+    """Which of its machine's procs this is, and how many they are."""
+    # Not LOCAL_RANK, or groups on two slices of one host would both begin at its first GPU.
+    proc, point = this_proc(), current_rank()
+    procs = proc._placement.per_host
+    if procs == 1 and "gpus" in point:  # each worker of a pool counts as a host
+        return point["gpus"], point.extent["gpus"]
+    return proc.region.ranks[0] % procs, procs
 
 
 def _enter(device: torch.device) -> None:
@@ -72,6 +79,10 @@ class _Member(Actor):
 
     async def __setup__(self) -> None:
         _enter(self._device)  # for the actors that live on the loop
+
+    @endpoint
+    def device_type(self) -> str:
+        return self._device.type
 
     @endpoint
     def join(self, timeout: float | None) -> None:
@@ -122,10 +133,22 @@ async def open_process_group(
         raise ValueError(f"device_type must be 'cpu', 'cuda' or None, got {device_type!r}")
     await setup_torch_elastic_env(procs)
     async with procs.spawn("process_group", _Member, device_type) as members:
+        if device_type is None:
+            await _check_alike(members)
         await members.join.call(timeout)
         rejoin = functools.partial(_rejoin, procs, members, timeout)
         cast(OwnedActors, members._owned).after_restart = rejoin
         yield
+
+
+async def _check_alike(members: _Member) -> None:
+    """Ranks with different backends would wait for each other for ever."""
+    kinds = (await members.device_type.call()).values()
+    if len(set(kinds)) > 1:
+        raise RuntimeError(
+            f"only {kinds.count('cuda')} of {len(kinds)} ranks see a GPU: "
+            "spawn fewer, or pass device_type='cpu'"
+        )
 
 
 async def _rejoin(procs: ProcMesh, members: _Member, seconds: float | None) -> None:
