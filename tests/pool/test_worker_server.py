@@ -16,6 +16,7 @@ Run, Exit = WorkerServerRequest.Run, WorkerServerRequest.Exit
 class Server:
     def __init__(self, cluster, cleanup):
         (rd, requests), (responses, wr) = os.pipe(), os.pipe()
+        os.set_blocking(rd, False)  # as the sockets of an event loop are
         self.process = cluster.start("worker-server", rd, wr, "--no-preload", pass_fds=[rd, wr])
         os.close(rd)
         os.close(wr)

@@ -225,9 +225,9 @@ async def test_hosts_inside_this_process_refuse(project):
         with pytest.raises(OSError, match="no workspace: its procs are tasks of this process"):
             await hosts.sync_workspace(Workspace([project]))
 
-    async with LocalAllocator().allocate(AllocSpec(AllocConstraints(), gpus=1)):
-        async with HostMesh.local() as hosts:
-            await program(hosts)
+    spec = AllocSpec(AllocConstraints(), gpus=1)
+    async with LocalAllocator().allocate(spec), HostMesh.local() as hosts:
+        await program(hosts)
     await trio.to_thread.run_sync(Simulation(2).run, program)
 
 

@@ -11,7 +11,7 @@ from .._host.daemon import Daemon
 from .._host.keeper import run_host
 from .._network.address import Address
 from .._network.keys import Key, KeyFileError
-from .options import LABEL, URL, key_option
+from .options import DIALABLE, LABEL, URL, key_option
 
 
 @click.command()
@@ -55,7 +55,7 @@ async def listen_or_exit(
 @key_option
 @click.option(
     "--advertise",
-    type=URL,
+    type=DIALABLE,
     help="Where other hosts reach this one. Port 0 is the port that it serves on.  "
     "[default: the URL that the controller used]",
 )
@@ -75,8 +75,6 @@ def host(
     tethered: float | None,
 ) -> None:
     """Run a host daemon. Its first line of output is the URL that it serves on."""
-    if advertise is not None and advertise.host in ("0.0.0.0", "::"):
-        raise click.BadParameter(f"no other host can dial {advertise}", param_hint="--advertise")
     tether = [] if tethered is None else [os.dup(0)]  # the daemon's own 0 is /dev/null
 
     async def start(daemon: Daemon) -> None:

@@ -25,6 +25,12 @@ class _Parsed(click.ParamType):  # type: ignore[type-arg]  # older releases take
             self.fail(str(error), param, ctx)
 
 
+def _dialable(text: str) -> Address:
+    if (address := Address.parse(text)).host in ("0.0.0.0", "::"):
+        raise ValueError(f"no other host can dial {address}")
+    return address
+
+
 def _label(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not name or not equals:
@@ -53,6 +59,7 @@ def _key(path: str) -> Key:
 
 
 URL = _Parsed("url", Address.parse)
+DIALABLE = _Parsed("url", _dialable)
 LABEL = _Parsed("name=value", _label)
 
 key_option = click.option(

@@ -18,7 +18,7 @@ from ..pool._registry import Registry
 from ..pool._server import serve
 from ..pool._worker import Seat, WorkerOptions, preload_torch, run_worker
 from .host import listen_option, listen_or_exit
-from .options import LABEL, URL, key_option
+from .options import DIALABLE, LABEL, URL, key_option
 
 
 def _seconds(_: click.Context, __: click.Parameter, value: float) -> float:
@@ -75,7 +75,7 @@ def _worker_options(command: Callable[..., None]) -> Callable[..., None]:
         type=URL,
         help="Where to serve.  [default: a free port, at the address that leads to the system]",
     )
-    @click.option("--advertise", type=URL, help="Where others reach it, if through a forward.")
+    @click.option("--advertise", type=DIALABLE, help="Where others reach it, if through a forward.")
     @click.option(
         "--preload/--no-preload",
         default=True,
@@ -142,6 +142,8 @@ def worker_server(rd: int, wr: int, preload: bool, options: WorkerOptions) -> No
     try:
         os.read(rd, 0)
         os.write(wr, b"")
+        for fd in (rd, wr):
+            os.set_blocking(fd, True)  # or a pause between lines would pass for their end
     except OSError as error:
         raise click.UsageError(f"cannot read {rd} and write {wr}: {error.strerror}") from None
     if preload:
