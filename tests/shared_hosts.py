@@ -41,7 +41,7 @@ class HostThread:
         self._thread.join()
 
 
-def _host_fixture(**options):
+def host_fixture(**options):
     @pytest.fixture(scope="module")
     def fixture():
         thread = HostThread(**options)
@@ -51,8 +51,8 @@ def _host_fixture(**options):
     return fixture
 
 
-one_host = _host_fixture()
-two_hosts = _host_fixture(hosts=2)
+one_host = host_fixture()
+two_hosts = host_fixture(hosts=2)
 
 
 def on_hosts(test):

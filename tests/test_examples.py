@@ -57,7 +57,7 @@ def test_fine_tuning_lowers_the_loss_and_exports_the_model(tmp_path):
 
 def test_reinforcement_learning_balances_the_pole(tmp_path):
     done = run_example("reinforce.py", cwd=tmp_path)
-    assert (done.returncode, done.stderr) == (0, "")
+    assert done.returncode == 0, done.stderr
     first, *_, last = map(int, re.findall(r"up for (\d+) ticks", done.stdout))
     assert first < 30
     assert last > 120

@@ -7,7 +7,7 @@ from pathlib import Path
 import trio
 from toy_trainers import Config, Toy, open_toy
 
-from monarch_trio import HostMesh
+from monarch_trio import HostMesh, Settings
 from monarch_trio.train import Checkpoints
 
 
@@ -21,7 +21,7 @@ class Stuck(Toy):
 async def main(folder, trainer, deadline):
     checkpoints = Checkpoints(folder / "run", every=10**9, deadline=deadline)
     async with (
-        HostMesh.local() as hosts,
+        HostMesh.local(settings=Settings(patience=600)) as hosts,  # silent if the start is slow
         open_toy(hosts, Config(folder), trainer=trainer, checkpoints=checkpoints) as run,
     ):
         async for _ in run.steps(10**9, every=10**9):
