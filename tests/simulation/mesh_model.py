@@ -321,10 +321,13 @@ class Model(State):
                 await trio.sleep(8)
 
     async def pile_up(self, which, first, second):
-        """Two failures close together, the news of which reaches the owner all at once."""
+        """Two failures close together, the news of which comes all at once, or drop by drop."""
         await self.choose(which, 0, 0)
         for host in range(self.count or 0) if first % 3 else ():
-            current_simulation().inject(Hold(host, "controller", seconds=0.01))
+            trickle = Slow(host, "controller", bandwidth=30_000, seconds=0.2)
+            current_simulation().inject(
+                pick([Hold(host, "controller", seconds=0.01), trickle], first % 3)
+            )
         await (self.crash(which, 0, first) if first % 2 else self.kill(first // 2, first % 7, 0))
         await self.kill(second // 16, second % 16, 0)
         await self.wait(second % 3)

@@ -7,7 +7,7 @@ import trio
 from toy_programs import Log, Writer
 
 from monarch_trio import ActorError, MeshFailure, Restart
-from monarch_trio.testing import KillProc, Simulation, current_simulation, kill_procs
+from monarch_trio.testing import KillProc, Simulation, Slow, current_simulation, kill_procs
 
 
 def test_a_death_just_as_a_supervised_mesh_begins_to_stop():
@@ -55,3 +55,35 @@ def test_a_call_to_an_actor_that_was_not_restarted_with_its_proc_is_refused():
 
     for seed in range(30):
         Simulation(2, seed=seed).run(program)
+
+
+async def kill_newborns_behind_a_slow_link():
+    current_simulation().inject(Slow("controller", 0, bandwidth=2000, seconds=1))
+    for _ in range(200):
+        current_simulation().inject(KillProc(0))
+        await trio.sleep(0.005)
+
+
+def test_a_proc_that_dies_before_its_owner_has_reached_it_fails_the_start():
+    async def program(hosts):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(kill_newborns_behind_a_slow_link)
+            await trio.sleep(0.1)
+            with pytest.raises(MeshFailure, match="SIGKILL"):
+                await hosts.spawn_procs().supervised(Restart(100)).start(nursery)
+
+    for seed in range(3):
+        Simulation(1, seed=seed).run(program)
+
+
+def test_a_successor_that_dies_before_its_owner_has_reached_it_is_restarted():
+    async def program(hosts):
+        async with (
+            hosts.spawn_procs().supervised(Restart(100)) as procs,
+            procs.spawn("log", Log) as log,
+        ):
+            await kill_newborns_behind_a_slow_link()
+            await trio.sleep(1)
+            return await log.add.call_one(0)
+
+    assert [Simulation(1, seed=seed).run(program) for seed in range(3)] == [1] * 3

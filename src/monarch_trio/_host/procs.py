@@ -150,7 +150,8 @@ class Procs:
         )
 
     def _reprieve(self, group: Group, address: str) -> Reprieve:
-        if group.ending:
+        # An owner that has yet to reach a new proc will not be told, and so cannot restart it.
+        if group.ending or group.owner not in group.terminals[address].watchers:
             return Reprieve.NONE
         if group.order.restartable:
             return Reprieve.MESH

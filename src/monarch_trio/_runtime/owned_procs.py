@@ -93,6 +93,7 @@ class OwnedProcs(Owned):
         self.condemned.difference_update(addresses)
         for address in addresses:
             self.dead.pop(address, None)
+        self.node.switchboard.peers(addresses)  # first, so that we hear of the earliest death too
         launching, bootstrap = self._launch(addresses)
         await self.follow_restart(bootstrap, "bootstrap", self._condemn)
         await launching.wait_for_all()
