@@ -1,16 +1,16 @@
-"""Sizes and shapes that nothing was tuned for, on this machine and through host daemons."""
+"""Sizes and shapes that nothing was tuned for, by every route that a call can take."""
 
-import functools
+import os
 import time
 import zlib
 
 from .. import steps
-from ..sides import OURS, SIDES, Side
+from ..sides import OURS, SIDE_VARIABLE, SIDES, Side
 from ..sides.daemons import current_daemons
 from ..workload import Meter, Row, Unit, Workload, verify
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-ROUTES = ("local", "ws", "wss")
+ROUTES = ("local", "blocking", "ws", "wss")
 SIZES = {"1 B": 1, "4 KiB": 4 * KIB, "60 KiB": 60 * KIB, "256 KiB": 256 * KIB, "8 MiB": 8 * MIB}
 SHAPES = {
     "deep": "a record nested 100 deep",
@@ -25,7 +25,16 @@ PROC_COUNTS = {1: SIDES, 2: SIDES, 32: SIDES, 256: (OURS,)}
 
 
 def open_hosts(side: Side, route: str):
-    return side.local_hosts() if route == "local" else current_daemons().attach(route)
+    return current_daemons().attach(route) if route.startswith("ws") else side.local_hosts()
+
+
+def side_for(route: object, side: Side) -> Side:
+    """Monarch is always called through its blocking interface, which is its quicker one."""
+    if route != "blocking" or os.environ[SIDE_VARIABLE] != OURS:
+        return side
+    from ..sides.portal import ThroughPortal
+
+    return ThroughPortal()
 
 
 async def values(route: str, side: Side, meter: Meter) -> None:
@@ -96,7 +105,9 @@ async def procs(count: int, side: Side, meter: Meter) -> None:
 
 
 def variant(run, argument, rows: dict[str, str], unit=Unit.SECONDS, **options) -> Workload:
-    bound = functools.partial(run, argument)
+    async def bound(side: Side, meter: Meter) -> None:
+        await run(argument, side_for(argument, side), meter)
+
     bound.__name__ = f"shapes_{run.__name__}_{argument}"
     all_rows = tuple(Row(name, title, unit) for name, title in rows.items())
     return Workload(bound, all_rows, rounds=1, by_default=False, **options)
