@@ -27,6 +27,27 @@ class Greeter(Actor):
 """
 
 
+PARTS = """
+import dataclasses
+from monarch_trio import Actor, endpoint
+
+@dataclasses.dataclass
+class Reading:
+    value: int
+
+def measure():
+    return {0}
+
+class Base(Actor):
+    def inherited(self):
+        return {0}
+
+    @endpoint
+    async def read(self) -> Reading:
+        return Reading(measure())
+"""
+
+
 class Parent(Actor):
     async def __setup__(self):
         self.procs = await this_host().spawn_procs(preload=[]).start()
@@ -94,6 +115,30 @@ async def test_actors_spawned_after_a_reload_use_the_new_code(one_host, tmp_path
 
 
 @on_hosts
+async def test_a_scripts_classes_get_the_new_code_too(one_host, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(write(tmp_path, {"parts.py": PARTS.format(1)}))
+    from parts import Base, Reading, measure
+
+    class Apart:
+        pass
+
+    class Gauge(Base):
+        @endpoint
+        async def look(self):
+            return measure(), self.inherited(), id(Apart)
+
+    await one_host.sync_workspace(workspace := Workspace({tmp_path: "w"}))
+    async with one_host.spawn_procs(preload=[]) as procs, procs.spawn("old", Gauge) as old:
+        *_, apart = await old.look.call_one()
+        write(tmp_path, {"parts.py": PARTS.format(2)})
+        await one_host.sync_workspace(workspace, auto_reload=True)
+        async with procs.spawn("new", Gauge) as new:
+            assert await new.look.call_one() == (2, 2, apart)
+        assert await old.look.call_one() == (1, 1, apart)
+        assert await old.read.call_one() == Reading(2)  # of a class that its signature predates
+
+
+@on_hosts
 async def test_what_is_reloaded_and_in_which_order(two_hosts, tmp_path):
     base = "import typing\nif typing.TYPE_CHECKING: import leaf\ndef later(): import leaf\nN = %d"
     files = {"base.py": base % 1, "middle.py": "from base import N", "doomed.py": ""}
@@ -103,9 +148,10 @@ async def test_what_is_reloaded_and_in_which_order(two_hosts, tmp_path):
     async with visit(two_hosts) as visitors:
         for module, expression in ("leaf", "N"), ("apart", "seen.append(1)"), ("doomed", "0"):
             await visitors.evaluate.call(module, expression)
-        write(tmp_path, {"base.py": "def broken("})
-        with pytest.raises(ActorError, match="SyntaxError"):
-            await two_hosts.sync_workspace(workspace, auto_reload=True)
+        for source, complaint in ("def broken(", "SyntaxError"), ("raise SystemExit", "SystemExit"):
+            write(tmp_path, {"base.py": source})
+            with pytest.raises(ActorError, match=complaint):
+                await two_hosts.sync_workspace(workspace, auto_reload=True)
         write(tmp_path, {"base.py": base % 2})
         (tmp_path / "doomed.py").unlink()
         changes = await two_hosts.sync_workspace(workspace, auto_reload=True)

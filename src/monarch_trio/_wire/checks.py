@@ -85,7 +85,11 @@ class Instance(Check):
         self._bases = (cls, *_PROMOTIONS.get(cls, ()))
 
     def admits(self, kind: type) -> bool:
-        return issubclass(kind, self._bases) or _numpy_kind(kind) in _NUMPY_KINDS.get(self._cls, "")
+        return (
+            issubclass(kind, self._bases)
+            or _numpy_kind(kind) in _NUMPY_KINDS.get(self._cls, "")
+            or _full_name(self._cls) in map(_full_name, kind.__mro__)  # from a reloaded module
+        )
 
 
 class Predicate(Check):
@@ -270,6 +274,10 @@ class Recursion(Check):
         while len(walk.seen) > known:  # a union may go on to try another member
             walk.seen.popitem()
         return mismatch.within(owners[mismatch.index])
+
+
+def _full_name(cls: type) -> tuple[str, str]:
+    return cls.__module__, cls.__qualname__
 
 
 def _numpy_kind(kind: type) -> str:

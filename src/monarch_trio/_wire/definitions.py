@@ -13,12 +13,15 @@ import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from types import ModuleType
 from typing import Any, NamedTuple
+
+from cloudpickle import cloudpickle  # type: ignore[import-untyped]
 
 from . import hints
 from .buffers import Reduction
-from .pickler import Pickler
+from .pickler import Pickler, Unpicklable
 from .reducers import set_attributes
 
 
@@ -178,6 +181,39 @@ def _fill(cls: type, state: tuple[Any, ...]) -> None:
         entry.version = version
         entry.definition = entry.fingerprint = None
         _publish(cls)
+
+
+def forget_classes_that_use(modules: Collection[str]) -> None:
+    """Have the next message make these classes anew, from what the modules hold by then."""
+    with _lock:
+        for class_id, cls in list(_classes.items()):
+            if not _entries[cls].is_origin and _UseFinder(modules).finds_use_in(cls):
+                del _classes[class_id]
+                tracker = cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS.get(cls)
+                cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.pop(tracker, None)  # or it would reuse it
+                if vars(main := sys.modules["__main__"]).get(cls.__qualname__) is cls:
+                    delattr(main, cls.__qualname__)
+
+
+class _UseFinder(_DefinitionPickler):
+    """Pickles a class only to learn whether it refers to something in certain modules."""
+
+    def __init__(self, modules: Collection[str]) -> None:
+        super().__init__(lambda _: 0)
+        self._modules = modules
+
+    def finds_use_in(self, cls: type) -> bool:
+        try:
+            self.dump(cls)
+        except (Unpicklable, RecursionError):  # found, or there is no telling
+            return True
+        return False
+
+    def reducer_override(self, value: object) -> Any:
+        is_module = isinstance(value, ModuleType)
+        if getattr(value, "__name__" if is_module else "__module__", None) in self._modules:
+            raise Unpicklable(value)
+        return super().reducer_override(value)
 
 
 def _publish(cls: type) -> None:

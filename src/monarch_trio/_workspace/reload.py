@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 
 from .._runtime.context import current_node
+from .._wire.definitions import forget_classes_that_use
 from .folder import CODE
 
 _NEVER_RELOADED = ("__main__", "monarch_trio")
@@ -68,6 +69,7 @@ def _reload(stale: set[str], files: Mapping[str, Path]) -> None:
     imports = {name: _imports(name, files) for name in files}
     while importers := {name for name in files.keys() - stale if imports[name] & stale}:
         stale |= importers
+    forget_classes_that_use(stale)
 
     def reload(name: str) -> None:
         _reload_one(name, files[name])
@@ -98,6 +100,8 @@ def _reload_one(name: str, file: Path) -> None:
     except ModuleNotFoundError as error:
         if error.name != name:  # or it was loaded by its path, and has no name to be found by
             raise
+    except SystemExit as error:  # it would end the proc, and the actors that run there
+        raise ImportError(f"{name} raised {error!r} as it was reloaded") from error
 
 
 def _imports(name: str, files: Mapping[str, Path]) -> set[str]:
