@@ -145,6 +145,7 @@ async def test_work_goes_on_when_the_system_ends(cluster):
         (["--proc-id=W[2]", "--world-size=2"], "has no place for W[2]"),
         (["--supervision-update-interval-in-sec=nan"], "not a time above 0"),
         (["--extra-proc-labels=a=" + "x" * 9000], "may take 8192"),
+        ([f"--world-size={10**30}"], "may have 1000000 procs"),
         (["--advertise=0.0.0.0"], "no other host can dial"),
         (["--bootstrap-addr=http://127.0.0.1"], "the scheme must be"),
     ],

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .._network.trunk import Trunk
 
 _WORLD_ID = re.compile(r"[\w.-]{1,100}")
+_MOST_PROCS = 10**6
 _MOST_LABEL_BYTES = 8 << 10
 
 
@@ -58,6 +59,8 @@ class Seat:
             raise ValueError(f"a proc of world {world_id} is like {world_id}[0], not {proc_id!r}")
         if world_size is not None and int(found[1]) >= world_size:
             raise ValueError(f"a world of {world_size} procs has no place for {proc_id}")
+        if world_size is not None and world_size > _MOST_PROCS:
+            raise ValueError(f"a world may have {_MOST_PROCS} procs, not {world_size}")
         if (size := len(wire.pack(labels))) > _MOST_LABEL_BYTES:
             raise ValueError(f"the labels take {size} bytes, and may take {_MOST_LABEL_BYTES}")
         return cls(world_id, int(found[1]), world_size, labels)
