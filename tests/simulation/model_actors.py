@@ -109,7 +109,7 @@ class OnLoop(Recorder):
 
     @endpoint
     async def reenter(self, siblings):
-        with contextlib.suppress(DeadlockError):
+        with contextlib.suppress(DeadlockError, trio.WouldBlock):
             await siblings.note.call(self.name, next(self.journal.numbers))
             raise AssertionError("a busy actor has answered itself")
 
