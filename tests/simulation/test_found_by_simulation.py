@@ -1,12 +1,13 @@
 """Faults of the runtime that the model test has found. Each is swept over moments and seeds."""
 
 import contextlib
+from typing import ClassVar
 
 import pytest
 import trio
 from toy_programs import Log, Writer
 
-from monarch_trio import ActorError, MeshFailure, Restart
+from monarch_trio import Actor, ActorError, MeshFailure, Restart, current_rank, endpoint
 from monarch_trio.testing import KillProc, Simulation, Slow, current_simulation, kill_procs
 
 
@@ -87,3 +88,35 @@ def test_a_successor_that_dies_before_its_owner_has_reached_it_is_restarted():
             return await log.add.call_one(0)
 
     assert [Simulation(1, seed=seed).run(program) for seed in range(3)] == [1] * 3
+
+
+class Witness(Actor):
+    ranks_called: ClassVar[list[int]] = []
+
+    @endpoint
+    async def meet(self, other):
+        await other.note.cast()
+
+    @endpoint
+    async def note(self, counts=False):
+        if counts:
+            self.ranks_called.append(current_rank().rank)
+
+
+def test_an_owners_call_to_a_mesh_that_is_stopping_starts_on_all_ranks_or_on_none():
+    async def program(hosts, delay):
+        async with (
+            hosts.spawn_procs() as procs,
+            procs.spawn("witnesses", Witness) as witnesses,
+            trio.open_nursery() as nursery,
+        ):
+            await witnesses.slice(hosts=0).meet.call_one(witnesses.slice(hosts=1))
+            nursery.start_soon(witnesses.stop)
+            await trio.sleep(delay)
+            with contextlib.suppress(MeshFailure, trio.ClosedResourceError):
+                await witnesses.note.call(True)
+
+    for seed in range(12):
+        Witness.ranks_called.clear()
+        Simulation(2, seed=seed).run(program, 0.001 * seed)
+        assert sorted(Witness.ranks_called) in ([], [0, 1])

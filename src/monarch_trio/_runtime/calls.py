@@ -114,7 +114,7 @@ class Target:
 
     def _route_for(self, sender: Sender) -> _Route:
         mesh, route = self.mesh, self._route
-        if mesh.closed:
+        if mesh.closed and mesh.id not in sender.lineage:  # its own family may work while it drains
             raise trio.ClosedResourceError(
                 f"actor mesh {mesh.name!r} has been stopped, or its block has ended"
             )

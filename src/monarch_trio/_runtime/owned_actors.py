@@ -79,9 +79,10 @@ class OwnedActors(Owned):
         return self.node.ask(addresses, stop, role=wire.Role.BARRIER)
 
     async def _stop(self) -> None:
+        # Closed at once, or a call of ours could get past some ranks' doors and not others'.
+        self._mesh.closed = True
         if self._mesh.shared:
             await self._drain()
-        self._mesh.closed = True
         request = self._ask_to_stop(self.living(), abandon=False, hold=False)
         await self.wait_for(request, "finish its messages and clean up")
 
