@@ -210,3 +210,23 @@ def test_the_work_done_in_python_does_not_grow_with_the_rows(cls):
         return events.count("call")
 
     assert python_calls(100) + 100 > python_calls(2000)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text(st.characters())
+LOOKALIKES = st.sampled_from([b"b", Word.DATA, (1,), np.float64(1), "\udc80", 2**64, "x" * 9999])
+
+
+@given(st.lists(SCALARS | LOOKALIKES, min_size=1, max_size=4), st.sampled_from([Any, list]))
+def test_a_long_list_of_scalars_arrives_the_same(pattern, annotation):
+    values = pattern * COUNT
+    assert_same(send(values, annotation), values)
+
+
+def test_a_list_of_scalars_is_a_table_that_keeps_its_identity():
+    numbers = list(range(COUNT))
+    assert tabulate(numbers, {}, typed=False) is not None
+    first, second = send([numbers, numbers], list[list[int]]), send(numbers, list[int])
+    assert first[0] is first[1]
+    assert first[0] == second == numbers
+    with pytest.raises(TypeError, match=rf"\[{COUNT}\].*expected int, got str"):
+        send([*numbers, "many"], list[int])

@@ -155,7 +155,7 @@ class Entries(Instance):
             return mismatch.within(_locate(values, mismatch.index)[0], ".keys()")
         if isinstance(self._value, Unchecked):
             return None
-        entries = list(chain.from_iterable(map(methodcaller("values"), values)))
+        entries = _flatten(list(map(methodcaller("values"), values)))
         if (mismatch := self._value(entries, walk)) is None:
             return None
         index, position = _locate(values, mismatch.index)
@@ -297,10 +297,10 @@ def _without_repeats(collections: Values) -> Values:
 
 
 def _flatten(collections: Values) -> Values:
-    if len(collections) == 1 and type(collections[0]) in (list, tuple):
-        only: Values = collections[0]
-        return only
-    return list(chain.from_iterable(collections))
+    if len(collections) != 1:
+        return list(chain.from_iterable(collections))
+    only: Values = collections[0]
+    return only if type(only) in (list, tuple) else list(only)
 
 
 def _locate(collections: Values, flat_index: int) -> tuple[int, int]:

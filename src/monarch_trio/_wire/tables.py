@@ -1,4 +1,4 @@
-"""Long lists of like records, seen as columns for both checking and sending.
+"""Long lists of scalars or of like records, seen as columns for both checking and sending.
 
 Pickle spends a microsecond on each object. A table is read and rebuilt by passes that run in C.
 """
@@ -83,13 +83,15 @@ def tabulate(value: Any, tables: Tables, *, typed: bool) -> Table | None:
         return None
     if id(value) in tables:
         return tables[id(value)]
-    if not _looks_tabular(value[0], typed) or not (typed or _are_private(value)):
+    if type(value[0]) in _ATOMS:
+        lay_out = _lay_out_scalars
+    elif _looks_tabular(value[0], typed) and (typed or _are_private(value)):
+        lay_out = _lay_out_dicts if type(value[0]) is dict else _lay_out_records
+    else:
         return None
     table = Table(value)
     try:
-        if len(table.kinds) > 1:
-            return None
-        done = _lay_out_dicts(table) if dict in table.kinds else _lay_out_records(table)
+        done = (len(table.kinds) == 1 or lay_out is _lay_out_scalars) and lay_out(table)
     except (AttributeError, LookupError, OverflowError, UnicodeError):
         return None  # a row lacks a field, or MessagePack cannot hold one
     # An object in one table could be built from the list of another that is not yet filled. So
@@ -139,17 +141,26 @@ def _columns(rows: list[Any], keys: Iterable[Any], getter: Any = itemgetter) -> 
     return {key: Column(list(map(getter(key), rows))) for key in keys}
 
 
+def _lay_out_scalars(table: Table) -> bool:
+    table.columns = {}
+    return _as_msgpack(table, [table])
+
+
 def _lay_out_dicts(table: Table) -> bool:
-    """Flat dicts travel as MessagePack. It would convert other values, so the types are checked."""
     rows = table.values
     # A dict shows the collector its values, and its keys only if one is not exactly a `str`.
     # So this one quick count rules out both extra keys and keys of other types.
     if len(gc.get_referents(*rows)) != len(rows[0]) * len(rows):
         return False
     table.columns = _columns(rows, rows[0])
-    if not table.is_flat or any(map(_has_long_text, table.columns.values())):
+    return _as_msgpack(table, table.columns.values())
+
+
+def _as_msgpack(table: Table, columns: Iterable[Column]) -> bool:
+    """MessagePack would convert values other than scalars, so their types are checked."""
+    if not all(_ATOMS.issuperset(each.kinds) and not _has_long_text(each) for each in columns):
         return False
-    table.reduction = _fill_with_dicts, (rows, msgspec.msgpack.encode(rows))
+    table.reduction = _fill_from_msgpack, (table.values, msgspec.msgpack.encode(table.values))
     return True
 
 
@@ -173,7 +184,7 @@ def _lay_out_records(table: Table) -> bool:
     return True
 
 
-def _fill_with_dicts(rows: list[Any], packed: bytes) -> None:
+def _fill_from_msgpack(rows: list[Any], packed: bytes) -> None:
     rows += msgspec.msgpack.decode(packed)
 
 
