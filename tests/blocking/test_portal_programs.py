@@ -67,6 +67,14 @@ def test_a_script_that_raises_abandons_its_casts():
     assert stderr.endswith("ZeroDivisionError: division by zero\n")
 
 
+def test_a_mistake_at_a_prompt_does_not_abandon_casts_at_exit():
+    command = [sys.executable, "-i", "-c", NEVER_CLOSED]
+    typed = "1 / 0\nworker.work.broadcast(0.2)\n"
+    done = subprocess.run(command, input=typed, capture_output=True, text=True, check=True)
+    assert "ZeroDivisionError" in done.stderr
+    assert re.search("finished\n.*cleaned up\n$", done.stdout)
+
+
 def test_a_failure_that_is_found_at_exit_is_printed():
     _, stderr, _ = run(NEVER_CLOSED + "worker.work.broadcast(-1)")
     assert stderr.count("a cast to Worker.work() raised ValueError") == 1

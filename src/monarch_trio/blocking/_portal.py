@@ -127,7 +127,9 @@ class Portal:
 
     def _close_at_exit(self) -> None:
         # Python keeps an uncaught exception there. After one, work is abandoned, as in a block.
-        self.__exit__(None, getattr(sys, "last_value", None), None)
+        # At a prompt or in a notebook, it is just the last mistake, and ended nothing.
+        error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        self.__exit__(None, error, None)
 
 
 class Block(Generic[T]):
