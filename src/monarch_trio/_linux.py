@@ -38,6 +38,7 @@ _MAP_FAILED = ctypes.c_void_p(-1).value
 _MOST_CPUS = 8192
 _MPOL_BIND = 2
 _SET_MEMPOLICY = {"x86_64": 238, "aarch64": 237, "riscv64": 237, "ppc64le": 261}
+_TGKILL = {"x86_64": 234, "aarch64": 131, "riscv64": 131, "ppc64le": 250}
 
 # ctypes makes a class for each length, so every mapping is a slice of this one.
 _AnyLength = ctypes.c_char * (1 << 46)
@@ -93,6 +94,34 @@ def usage_of(pid: int) -> Usage:
     user, system, born = (int(fields[at]) / os.sysconf("SC_CLK_TCK") for at in (11, 12, 19))
     age = time.clock_gettime(time.CLOCK_BOOTTIME) - born
     return Usage(pid, int(fields[21]) * mmap.PAGESIZE, user + system, age)
+
+
+def threads_of(pid: int) -> list[int]:
+    return [int(path.name) for path in Path(f"/proc/{pid}/task").iterdir()]
+
+
+def _thread_status(pid: int, thread: int) -> dict[bytes, bytes]:
+    """Empty if the thread has ended."""
+    try:
+        lines = Path(f"/proc/{pid}/task/{thread}/status").read_bytes().split(b"\n")
+    except OSError:
+        return {}
+    return dict(line.partition(b":\t")[::2] for line in lines)
+
+
+def is_running(pid: int, thread: int) -> bool:
+    return _thread_status(pid, thread).get(b"State", b"").startswith(b"R")
+
+
+def holds_back(pid: int, thread: int, number: signal.Signals) -> bool:
+    """Whether a signal is pending for a thread, or blocked, as it is during its own handler."""
+    status = _thread_status(pid, thread)
+    return any(int(status.get(key, b"0"), 16) >> (number - 1) & 1 for key in (b"SigPnd", b"SigBlk"))
+
+
+def signal_thread(pid: int, thread: int, number: signal.Signals) -> None:
+    if _libc.syscall(_TGKILL[platform.machine()], pid, thread, number):
+        raise _last_error("tgkill")
 
 
 def anonymous_file(size: int, name: str = "monarch_trio") -> int:

@@ -3,6 +3,8 @@
 import ctypes
 import json
 import os
+import signal
+import threading
 import time
 import urllib.request
 from types import SimpleNamespace
@@ -31,6 +33,10 @@ class Player(Actor):
         raise ValueError(message)
 
     @endpoint
+    async def fail_on_a_file(self, name: bytes) -> None:
+        raise ValueError(os.fsdecode(name))
+
+    @endpoint
     async def crash(self) -> None:
         os._exit(3)
 
@@ -46,6 +52,10 @@ class Player(Actor):
     async def hold_the_gil(self) -> None:
         keep_the_gil_for_ever()
 
+    @endpoint(concurrent=True)
+    async def overlap(self, seconds: float) -> None:
+        await trio.sleep(seconds)
+
     @endpoint
     async def ask(self, other: "Player", after: "Gate") -> None:
         await after.meet.call_one()
@@ -55,6 +65,42 @@ class Player(Actor):
     async def hire(self, hosts) -> None:
         procs = await hosts.spawn_procs(name="hired procs", preload=[]).start()
         await procs.spawn("hired", Player).start()
+
+
+class Neighbour(Actor):
+    """Has a signal handler, threads and a child of its own, none of which a look may disturb."""
+
+    @endpoint
+    async def settle_in(self) -> None:
+        self.disturbances = []
+        signal.signal(signal.SIGWINCH, lambda *_: self.disturbances.append("handler"))
+        if not (child := os.fork()):
+            os._exit(ctypes.CDLL(None).pause())
+        self.child, self.blocked = child, threading.Event()
+        threading.Thread(target=self.sleep_in_c, daemon=True).start()
+        threading.Thread(target=self.churn, daemon=True).start()
+
+    def sleep_in_c(self):
+        ctypes.CDLL(None).pause()
+        self.disturbances.append("sleeper")
+
+    def churn(self):
+        def descend(depth):
+            return list(map(descend, [depth - 1])) if depth else None
+
+        self.blocked.wait()
+        while self.blocked.is_set():
+            descend(50)
+
+    @endpoint
+    async def block_until_written(self, pipe: str) -> list[str]:
+        self.blocked.set()
+        with open(pipe) as file:  # noqa: ASYNC230
+            file.read()
+        self.blocked.clear()
+        if os.waitpid(self.child, os.WNOHANG)[0]:  # noqa: ASYNC222
+            self.disturbances.append("child")
+        return self.disturbances
 
 
 class Gate(Actor):

@@ -9,9 +9,11 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 import trio
+import trio.testing
 from admin_stage import (
     SETTINGS,
     Gate,
+    Neighbour,
     Player,
     Threaded,
     eventually,
@@ -26,6 +28,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from monarch_trio import ActorError, HostMesh, MeshFailure, Restart, this_proc
 from monarch_trio.admin import serve_admin
+from monarch_trio.blocking import Portal
 from monarch_trio.cli import main
 
 
@@ -87,10 +90,11 @@ async def test_the_tree_has_every_host_proc_and_actor_with_its_figures(hosts):
         assert status.controllers[0].pid == os.getpid()
 
         actor = status.of[f"players{one}"]
-        fail, pid, work = actor.endpoints
+        fail, pid, wait_here, work = actor.endpoints
+        assert wait_here.calls == 0
         assert (fail.calls, fail.errors, fail.last_error) == (1, 1, "ValueError: out of tune")
         assert (pid.name, pid.calls, pid.errors) == ("pid", 1, 0)
-        assert work.total_seconds == work.longest_seconds >= 0.05
+        assert work.total_seconds == work.median_seconds == work.longest_seconds >= 0.05
         assert [each.endpoint for each in actor.running] == ["wait_here"]
         (wait,) = status.waits
         assert (wait.waiter, wait.targets) == (status.controllers[0].id, [actor.id])
@@ -143,9 +147,42 @@ async def test_a_stuck_proc_shows_as_stuck_with_its_stack(hosts, cls, how, sourc
         status = await look_until(url, states)
         assert status.of[f"procs{stuck}"].memory_bytes > 0
         assert status.of[f"players{stuck}"].queue_depth is None
+        later = await look_until(url, states, lambda now: now.of[f"players{stuck}"].running)
+        (running,) = later.of[f"players{stuck}"].running
+        assert running.endpoint == how
+        assert (await look(url)).of[f"players{stuck}"].running[0].seconds > running.seconds > 0
+        assert f"in {how}() for " in (await command("status")).output
         for _ in range(2):
             await stacks_until(f"procs{stuck} (stuck)\n", f"in {how}\n", source)
         assert len(actors._target.mesh.node.requests) < 4, "questions pile up"
+
+
+async def test_a_stuck_proc_shows_what_is_running_and_not_what_was():
+    async with stage(gpus=1) as (url, _, procs, players, nursery):
+        async with procs.spawn("gone", Player) as gone:
+            await gone.work.call(0)
+        await players.overlap.cast(math.inf)
+        await players.overlap.call(0)
+        await players.work.call(0)
+        other = await procs.spawn("other", Player).start(nursery)
+        await other.block_the_loop.cast()
+        one, two = "players[gpus=0/1]", "other[gpus=0/1]"
+        status = await look_until(url, {two: "stuck"}, lambda now: now.of[two].running)
+        (older,), (newer,) = status.of[one].running, status.of[two].running
+        assert (older.endpoint, newer.endpoint) == ("overlap", "block_the_loop")
+        assert older.seconds > newer.seconds
+
+
+async def test_taking_the_stacks_of_a_stuck_proc_disturbs_nothing_in_it(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    async with stage(gpus=1, cls=Neighbour) as (url, _, _, actor, _):
+        await actor.settle_in.call_one()
+        async with actor.block_until_written.stream(str(pipe)) as disturbances:
+            await look_until(url, {"procs[gpus=0/1]": "stuck"})
+            for _ in range(10):
+                await stacks_until("(stuck)", "in block_until_written\n", "in churn\n")
+            await trio.Path(pipe).write_text("")
+            assert await anext(disturbances) == []
 
 
 async def test_a_stopped_proc_delays_one_look_and_recovers():
@@ -253,6 +290,18 @@ async def test_stacks_finds_a_deadlock_and_a_full_queue():
         assert circle[0] == circle[2] != circle[1]
 
 
+async def test_text_that_is_not_unicode_does_not_spoil_the_view():
+    async with stage(gpus=1, policy=Restart(1, within=600)) as (url, _, _, players, _):
+        await players.fail_on_a_file.cast(b"caf\xe9\xc2\x9b")
+        await look_until(url, {"players[gpus=0/1]": "idle"}, lambda now: now.failures)
+        with pytest.raises(ActorError):
+            await players.fail_on_a_file.call(b"caf\xe9\xc2\x9b")
+        for options in ([], ["--json"]):
+            output = (await command("status", *options)).output
+            assert "ValueError: caf" in output
+            assert output.replace("\n", "").isprintable()
+
+
 async def test_metrics_and_the_terminal_keep_names_as_text():
     name = 'a"b\\c\n# d\x1b[2J é'
     async with stage(name=name) as (url, _, _, players, _):
@@ -267,6 +316,13 @@ async def test_metrics_and_the_terminal_keep_names_as_text():
             if each.name == "monarch_endpoint_seconds_count"
         }
         assert calls == {(name, "pid", "0"): 1, (name, "pid", "1"): 2}
+        buckets = [
+            each.value
+            for each in samples
+            if each.name == "monarch_endpoint_seconds_bucket" and each.labels["rank"] == "1"
+        ]
+        assert buckets == sorted(buckets)
+        assert buckets[-2:] == [2, 2]
         assert len({(each.name, *each.labels.items()) for each in samples}) == len(samples)
         assert "monarch_proc_cpu_seconds_total" in {each.name for each in samples}
 
@@ -319,6 +375,28 @@ async def test_a_malformed_request_ends_neither_the_program_nor_the_view(request
             await stream.send_all(request_bytes)
             await stream.receive_some()
         await look_until(url, {"local": "up"})
+
+
+async def test_a_client_that_stops_reading_does_not_hold_up_the_end_of_the_block():
+    with socket.socket() as client:
+        huge = "http://" + "t" * (16 << 20)
+        async with HostMesh.local() as hosts, serve_admin(hosts, telemetry_url=huge) as url:
+            parts = urlsplit(url)
+            client.connect((parts.hostname, parts.port))
+            client.send(f"GET {parts.path}/status.json HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+            await trio.lowlevel.wait_readable(client)
+            await trio.testing.wait_all_tasks_blocked()
+        assert client.recv(12) == b"HTTP/1.1 200"
+
+
+def test_the_environment_follows_views_that_close_in_any_order(monkeypatch):
+    monkeypatch.delenv("MONARCH_ADMIN_URL", raising=False)
+    with Portal() as portal:
+        hosts = portal.enter(HostMesh.local())
+        older, newer = portal.enter(serve_admin(hosts)), portal.enter(serve_admin(hosts))
+        portal.leave(older)
+        assert os.environ["MONARCH_ADMIN_URL"] == newer
+    assert "MONARCH_ADMIN_URL" not in os.environ
 
 
 async def test_the_address_the_token_and_the_environment(monkeypatch):

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import trio
 
 from .._linux import Usage
+from .._runtime.meter import Activity
 from .._wire import messages as wire
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ class ProcFacts(NamedTuple):
     pid: int | None
     """None unless it is alive."""
     usage: Usage | None
+    activities: list[Activity]
     cause: wire.Cause | None
     expected: bool
     ending: bool
@@ -43,6 +45,7 @@ def take_census(host: Host, source: str, census: wire.Census) -> None:
                     max(0, group.births[address] - 1),
                     life.process.pid if life else None,
                     life.process.usage() if life else None,
+                    life.process.activities() if life else [],
                     terminal.cause,
                     terminal.expected,
                     group.ending,
@@ -55,8 +58,7 @@ async def dump_stacks(host: Host, source: str, order: wire.DumpStacks) -> None:
     dumps = {}
 
     async def dump(address: str, process: Process) -> None:
-        with trio.move_on_after(host.settings.probe):
-            dumps[address] = await process.dump_stacks()
+        dumps[address] = await process.dump_stacks(host.settings.probe)
 
     async with trio.open_nursery() as nursery:
         for address in order.procs:

@@ -17,6 +17,7 @@ from typing import NoReturn
 import trio
 
 from .. import _linux
+from .._runtime.meter import SLATE_BYTES, Slate
 from .._runtime.platform import BOARD_SLOTS
 from .._runtime.proc import run_proc
 from .._runtime.system import System
@@ -25,11 +26,17 @@ from .._wire import framing
 from .._wire.messages import Welcome, unpack
 from .stack_dump import offer_stacks
 
-BOARD_BYTES = 8 * BOARD_SLOTS
+_BOARD_BYTES = 8 * BOARD_SLOTS
+SHARED_BYTES = _BOARD_BYTES + SLATE_BYTES
+
+
+def map_board_and_slate(fd: int) -> tuple[memoryview, memoryview]:
+    memory = _linux.map_file(fd, SHARED_BYTES, private=False)
+    return memory[:_BOARD_BYTES].cast("q"), memory[_BOARD_BYTES:]
 
 
 def proc_main(sock: socket.socket, board_fd: int, set_up: Callable[[], None]) -> NoReturn:
-    board = _linux.map_file(board_fd, BOARD_BYTES, private=False).cast("q")
+    board, slate = map_board_and_slate(board_fd)
     os.close(board_fd)
     welcome = _read_welcome(sock)
     _linux.die_with_parent()  # by now, that is the daemon
@@ -38,7 +45,7 @@ def proc_main(sock: socket.socket, board_fd: int, set_up: Callable[[], None]) ->
     set_up()
 
     async def main() -> None:
-        await run_proc(System(board, _obey), UnixLink(sock), welcome)
+        await run_proc(System(board, Slate(slate), _obey), UnixLink(sock), welcome)
 
     trio.run(main)
     threading._shutdown()  # type: ignore[attr-defined]

@@ -1,7 +1,6 @@
 """A real proc, as its daemon sees it."""
 
 import contextlib
-import functools
 import os
 import signal
 import socket
@@ -9,8 +8,9 @@ import socket
 import trio
 
 from .. import _linux
+from .._runtime.meter import Activity, read_slate
 from .._transport.unix import UnixLink
-from .proc_main import BOARD_BYTES
+from .proc_main import SHARED_BYTES, map_board_and_slate
 from .reaper import Reaper
 from .seam import OutputSink, Stream
 from .stack_dump import fetch_stacks
@@ -27,22 +27,26 @@ class ChildProcess:
         self.link = UnixLink(ours)
         (stdout, stdout_end), (stderr, stderr_end) = os.pipe(), os.pipe()
         self._pipes: dict[Stream, int] = {"stdout": stdout, "stderr": stderr}
-        board = _linux.anonymous_file(BOARD_BYTES)
-        self._board = _linux.map_file(board, BOARD_BYTES, private=False).cast("q")
+        board = _linux.anonymous_file(SHARED_BYTES)
+        self._board, self._slate = map_board_and_slate(board)
         self.child_fds = [theirs.detach(), stdout_end, stderr_end, board]
         """The caller hands these over, and closes them."""
 
     def board(self) -> set[int]:
         return _tokens(self._board)
 
-    def usage(self) -> _linux.Usage | None:
-        return _linux.usage_of(self.pid) if self.pid in self._reaper.children else None
+    def activities(self) -> list[Activity]:
+        return read_slate(self._slate)
 
-    async def dump_stacks(self) -> str:
-        try:
-            return await fetch_stacks(self.pid, functools.partial(self._reaper.signal, self.pid))
-        except OSError:  # it has died, or has forbidden others to look into it
-            return ""
+    def usage(self) -> _linux.Usage | None:
+        return _linux.usage_of(self.pid) if self._is_unreaped() else None
+
+    async def dump_stacks(self, seconds: float) -> dict[int, str]:
+        threads = [each.thread for each in self.activities()]
+        return await fetch_stacks(self.pid, threads, seconds, self._is_unreaped)
+
+    def _is_unreaped(self) -> bool:
+        return self.pid in self._reaper.children
 
     def terminate(self) -> None:
         self._reaper.signal(self.pid, signal.SIGTERM)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Literal, Protocol, TypeAlias
 
 from .._linux import Usage
+from .._runtime.meter import Activity
 from .._transport.link import Link
 from .._wire.messages import ProcSpec, SpawnProcs
 
@@ -28,10 +29,12 @@ class Process(Protocol):
     def board(self) -> Collection[int]:
         """The tokens on its board at this moment, also after its death."""
 
+    def activities(self) -> list[Activity]: ...
+
     def usage(self) -> Usage | None: ...
 
-    async def dump_stacks(self) -> str:
-        """Its threads as `faulthandler` writes them, even if it holds the GIL; or nothing."""
+    async def dump_stacks(self, seconds: float) -> dict[int, str]:
+        """What `faulthandler` writes within so long, by thread, even if the GIL is held."""
 
     async def wait(self, output: OutputSink) -> int:
         """Pass on its output until it and its descendants are gone. A signal's status is < 0."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Literal, NoReturn
 
 from .._host.seam import OutputSink, Process
+from .._runtime.meter import Activity, Slate
 from .._runtime.platform import Worker
 from .._runtime.proc import run_proc
 from .._wire import messages as wire
@@ -26,6 +27,7 @@ class TaskPlatform:
         self.pid = process.pid
         self.blobs = MemoryBlobs()
         self.board: dict[int, int] = {}
+        self.slate = Slate()
         self.random_id = process.world.random_id
 
     def link_pair(self) -> tuple[MemoryLink, MemoryLink]:
@@ -104,11 +106,14 @@ class ChildProc:
     def board(self) -> set[int]:
         return set(self._platform.board.copy().values()) - {0}
 
+    def activities(self) -> list[Activity]:
+        return []
+
     def usage(self) -> None:
         return None
 
-    async def dump_stacks(self) -> str:
-        return ""
+    async def dump_stacks(self, seconds: float) -> dict[int, str]:
+        return {}
 
     async def wait(self, output: OutputSink) -> int:
         await self._process.exited.wait()

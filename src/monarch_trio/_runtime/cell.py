@@ -42,7 +42,7 @@ class Cell:
         self.sender.cell = self
         self.engine: Engine = (ThreadEngine if spawn.threaded else LoopEngine)(self)
         self.methods: dict[str, Method] = {}
-        self.meter = Meter()
+        self.meter = Meter(node.platform.slate, mailbox.mesh)
         self.actor: Any = None
         self.children: dict[Owned, None] = {}
         self.exit_error: BaseException | None = None
@@ -74,6 +74,7 @@ class Cell:
             await self._wind_down()
         finally:
             self.engine.close()
+            self.meter.close()
             self._board[self._slot] = 0
             self.sender.cell = None
             self.ended.set()
@@ -273,7 +274,7 @@ class Cell:
             self.node.on_loop(self.fail, error, f"a cast to {label}()")
             return
         report = report_user_error(error)
-        self.meter.note_error(letter, describe_error(report))
+        self.meter.tallies[letter.call.endpoint].note_error(describe_error(report))
         if not self.mailbox.answer(letter, wire.Raised(letter.call.id, report)) or letter.peer.dead:
             problem = f"{describe_error(report)} ({report.location})"
             logger.error("after its caller had left, %s() raised %s", label, problem)

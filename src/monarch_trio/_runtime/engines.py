@@ -15,7 +15,7 @@ from .._wire.messages import Dropped
 from .context import Context, current
 from .interface import Method
 from .mailbox import Letter
-from .meter import clock
+from .meter import Tally, ticks
 
 if TYPE_CHECKING:
     from .cell import Cell
@@ -101,13 +101,16 @@ class LoopEngine(Engine):
                         await self._sleep(task)
                         stretch, stretch_ends = 0, trio.current_time() + _STRETCH_SECONDS
                     continue
-                if method := cell.methods.get(letter.call.endpoint):
+                if method := cell.methods.get(name := letter.call.endpoint):
+                    tally = cell.meter.tallies.get(name) or cell.meter.add(name)
                     self._running[letter] = None
                     if method.concurrent:
-                        await concurrent.start(self._handle_concurrently, letter, method)
+                        await concurrent.start(self._handle_concurrently, letter, method, tally)
                     else:
                         self.exclusive = Context(cell.sender, letter.call, task)
+                        tally.since[0] = began = ticks()
                         await self._handle(letter, method, self.exclusive)
+                        tally.finish(began)
                         self.exclusive = None
                 del letter
                 stretch += 1
@@ -136,19 +139,20 @@ class LoopEngine(Engine):
                 self._settling.unpark_all()
 
     async def _handle_concurrently(
-        self, letter: Letter, method: Method, task_status: trio.TaskStatus[None]
+        self, letter: Letter, method: Method, tally: Tally, task_status: trio.TaskStatus[None]
     ) -> None:
         # This task goes on into the body before the next message can start.
         task_status.started()
         context = Context(self._cell.sender, letter.call, trio.lowlevel.current_task())
+        tally.start_overlapping(letter)
         await self._handle(letter, method, context)
+        tally.finish_overlapping(letter)
         self._note_progress()
 
     async def _handle(self, letter: Letter, method: Method, context: Context) -> None:
         cell = self._cell
         current.set(context)
         cell.show_busy()
-        cell.meter.running[letter] = clock()
         scope = letter.scope = trio.CancelScope()
         if letter.cancelled:
             scope.cancel()
@@ -164,7 +168,6 @@ class LoopEngine(Engine):
             cell.on_error(letter, method, error)
         finally:
             del self._running[letter]
-            cell.meter.finish(letter)
 
 
 class ThreadEngine(Engine):
@@ -206,19 +209,20 @@ class ThreadEngine(Engine):
     def _handle_next(self) -> None:
         cell = self._cell
         letter = cell.mailbox.take(cell.queue)
-        if letter is None or (method := cell.methods.get(letter.call.endpoint)) is None:
+        if letter is None or (method := cell.methods.get(name := letter.call.endpoint)) is None:
             return
         self.exclusive = Context(cell.sender, letter.call)
         current.set(self.exclusive)
         cell.show_busy()
-        cell.meter.running[letter] = clock()
+        tally = cell.meter.tallies.get(name) or cell.meter.add(name)
+        tally.since[0] = began = ticks()
         try:
             body = cell.prepare(letter, method)
             cell.on_result(letter, method, body())
         except BaseException as error:
             if not is_cancellation(error):  # from context().run, in an abandoned actor
                 cell.on_error(letter, method, error)
-        cell.meter.finish(letter)
+        tally.finish(began)
         self.exclusive = None
         current.set(self._idle)
         cell.show_idle()

@@ -5,6 +5,7 @@ from typing import Literal, Protocol, TypeAlias
 
 from .._transport.link import BlobStore, Link
 from .._wire.messages import Origin
+from .meter import Slate
 
 Board: TypeAlias = "MutableSequence[int] | dict[int, int] | memoryview"
 """Tokens that say what a proc's actors are doing; see `Expire`."""
@@ -41,6 +42,9 @@ class Platform(Protocol):
 
     @property
     def board(self) -> Board: ...
+
+    @property
+    def slate(self) -> Slate: ...
 
     @property
     def pid(self) -> int: ...

@@ -18,6 +18,7 @@ from .. import _linux
 from .._transport.shared_memory import SegmentPool
 from .._transport.unix import UnixLink, link_pair
 from .._wire.messages import Origin
+from .meter import Slate
 from .platform import BOARD_SLOTS, Board, ControllerPlatform
 
 HOST_ARGUMENTS = ("-P", "-m", "monarch_trio._host")
@@ -63,9 +64,10 @@ class System:
     link_pair = staticmethod(link_pair)
     start_worker = ThreadWorker
 
-    def __init__(self, board: Board, on_exit: Callable[[SystemExit], None]) -> None:
+    def __init__(self, board: Board, slate: Slate, on_exit: Callable[[SystemExit], None]) -> None:
         self.blobs = SegmentPool()
         self.board = board
+        self.slate = slate
         self.pid = os.getpid()
         self._on_exit = on_exit
 
@@ -103,7 +105,7 @@ class ControllerSystem(System):
     host_name = staticmethod(socket.gethostname)
 
     def __init__(self) -> None:
-        super().__init__([0] * BOARD_SLOTS, lambda _: None)
+        super().__init__([0] * BOARD_SLOTS, Slate(), lambda _: None)
 
     def origin(self) -> Origin:
         installed = (sys.base_prefix + "/lib", *site.getsitepackages(), site.getusersitepackages())

@@ -39,6 +39,11 @@ class Response(NamedTuple):
     headers: tuple[tuple[str, str], ...] = ()
 
 
+async def _close_when_cancelled(stream: trio.SocketStream) -> None:
+    async with stream:
+        await trio.sleep_forever()
+
+
 class Application:
     def __init__(self, surveyor: Surveyor, token: str) -> None:
         self._surveyor = surveyor
@@ -49,11 +54,14 @@ class Application:
         config.errorlog = logger.getChild("admin")
         application, worker = ASGIWrapper(self), WorkerContext(None)
 
-        # Under `hypercorn.trio.serve`, one malformed request could end the whole server, and
-        # with it the program that we are watching.
+        # `hypercorn.trio.serve` gives no hold on a connection. Under it, a malformed request ends
+        # the whole server, and a client that stops reading keeps it from ever being cancelled.
         async def serve_connection(stream: Any) -> None:
             try:
-                await TCPServer(application, config, worker, {}, stream).run()
+                async with trio.open_nursery() as nursery:
+                    nursery.start_soon(_close_when_cancelled, stream)
+                    await TCPServer(application, config, worker, {}, stream).run()
+                    nursery.cancel_scope.cancel()
             except* Exception as errors:
                 logger.debug("the admin view dropped a connection", exc_info=errors)
 

@@ -16,7 +16,7 @@ _FAMILIES = {
     "actor_restarts": ("counter", "How often the actor was made again."),
     "actor_queue_depth": ("gauge", "The messages that the actor has not started."),
     "actor_running_seconds": ("gauge", "For how long its oldest running message has run."),
-    "endpoint_seconds": ("summary", "The time that finished messages took."),
+    "endpoint_seconds": ("histogram", "The time that finished messages took."),
     "endpoint_longest_seconds": ("gauge", "The time that the slowest message took."),
     "endpoint_errors": ("counter", "The calls that raised."),
 }
@@ -66,6 +66,8 @@ class _Collector:
         self._add("actor_running_seconds", labels, actor.running[0].seconds if actor.running else 0)
         for endpoint in actor.endpoints:
             own = labels | {"endpoint": endpoint.name}
+            for bound, calls in (*endpoint.histogram, ("+Inf", endpoint.calls)):
+                self._add("endpoint_seconds", own | {"le": str(bound)}, calls, "_bucket")
             self._add("endpoint_seconds", own, endpoint.calls, "_count")
             self._add("endpoint_seconds", own, endpoint.total_seconds, "_sum")
             self._add("endpoint_longest_seconds", own, endpoint.longest_seconds)

@@ -37,7 +37,11 @@ class EndpointStatistics(Struct):
     calls: int
     errors: int
     total_seconds: float
+    median_seconds: float
+    p99_seconds: float
     longest_seconds: float
+    histogram: list[tuple[float, int]]
+    """Bounds in seconds, each with the number of calls that took less."""
     last_error: str | None
 
 

@@ -8,12 +8,13 @@ import attrs
 from .. import _linux
 from .._runtime.cell import Cell
 from .._runtime.context import Sender, current_node
-from .._runtime.meter import clock
+from .._runtime.meter import TICK, clock, ticks
 from .._runtime.node import Node
 from .._runtime.owned_actors import OwnedActors
 from .._runtime.ownership import Phase
 from .._shape import Extent, Point
-from ._model import Actor, EndpointStatistics, Failure, Mesh, Running, Stack, State, Wait, actor_id
+from ._latency import summarize
+from ._model import Actor, Failure, Mesh, Running, Stack, State, Wait, actor_id
 from ._stacks import own_stacks
 
 
@@ -80,7 +81,8 @@ def _owned_actor(mesh: OwnedActors, address: str) -> Actor:
 
 
 def _actor(cell: Cell) -> Actor:
-    running, mesh = cell.meter.running.copy(), cell.mailbox.mesh
+    tallies, mesh = sorted(cell.meter.tallies.copy().items()), cell.mailbox.mesh
+    running = sorted((since, name) for name, tally in tallies for since in tally.starts())
     state: State = "busy" if running or cell.queue else "idle"
     if cell.stopping:
         state = "stopping"
@@ -93,11 +95,8 @@ def _actor(cell: Cell) -> Actor:
         cell.sender.label,
         state,
         queue_depth=len(cell.queue),
-        running=[Running(each.call.endpoint, clock() - since) for each, since in running.items()],
-        endpoints=[
-            EndpointStatistics(name, t.calls, t.errors, t.seconds, t.longest, t.last_error)
-            for name, t in sorted(cell.meter.tallies.copy().items())
-        ],
+        running=[Running(name, (ticks() - since) * TICK) for since, name in running],
+        endpoints=[summarize(name, tally) for name, tally in tallies],
     )
 
 

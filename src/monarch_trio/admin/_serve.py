@@ -13,6 +13,8 @@ from .._mesh.host_mesh import HostMesh
 from .._nurseries import open_hidden_nursery
 
 _URL_VARIABLE = "MONARCH_ADMIN_URL"
+_advertised: list[str | None] = []
+"""What the variable was at first, and then each open view's URL."""
 
 
 @asynccontextmanager
@@ -84,12 +86,16 @@ def _authority(listener: socket.socket) -> str:
 
 @contextmanager
 def _advertising(url: str) -> Iterator[None]:
-    previous = os.environ.get(_URL_VARIABLE)
+    """The newest view is the one in the environment. A notebook may close them in any order."""
+    if len(_advertised) < 2:
+        _advertised[:] = [os.environ.get(_URL_VARIABLE)]
+    _advertised.append(url)
     os.environ[_URL_VARIABLE] = url
     try:
         yield
     finally:
-        if previous is None:
+        _advertised.remove(url)
+        if (previous := _advertised[-1]) is None:
             os.environ.pop(_URL_VARIABLE, None)
         else:
             os.environ[_URL_VARIABLE] = previous

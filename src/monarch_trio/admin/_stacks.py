@@ -17,7 +17,6 @@ _INTERNAL = re.compile(
     r"|-packages/(trio|outcome|hypercorn)/"
     r"|/python[\d.t]+/(threading|contextlib|runpy|concurrent/futures/thread)\.py$|^<frozen runpy>$"
 )
-_DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread) (.*) \(most recent call first\):$", re.M)
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.M)
 _DUMPED_ESCAPE = re.compile(r"\\x[0-9a-f]{2}|\\u[0-9a-f]{4}|\\U[0-9a-f]{8}")
 
@@ -62,15 +61,15 @@ def own_stacks(proc: str) -> list[Stack]:
     return stacks
 
 
-def parse_dump(proc: str, dump: str) -> list[Stack]:
-    parts = _DUMPED_THREAD.split(dump)
+def parse_dump(proc: str, dump: dict[int, str]) -> list[Stack]:
     stacks = []
-    for name, text in zip(parts[1::2], parts[2::2], strict=True):
+    for thread, text in dump.items():
         frames = [
             make_frame(_unescape(file), int(line), _unescape(function))
             for file, line, function in _DUMPED_FRAME.findall(text)
         ]
-        stacks.append(Stack(proc, "thread", name, frames[::-1]))
+        if frames:  # or else it is no thread of Python's
+            stacks.append(Stack(proc, "thread", str(thread), frames[::-1]))
     return stacks
 
 

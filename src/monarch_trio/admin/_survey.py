@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from .._host.census import ProcFacts
 from .._linux import Usage
 from .._mesh.host_mesh import HostMesh
+from .._runtime.meter import Activity
 from .._runtime.node import Node
 from .._wire import messages as wire
-from ._model import Actor, Frame, Host, HostState, Mesh, Proc, Stack, State, Status
+from ._model import Actor, Frame, Host, HostState, Mesh, Proc, Running, Stack, State, Status
 from ._polls import Poll
 from ._probe import Report, label_of, probe
 from ._stacks import make_frame, parse_dump
@@ -47,7 +48,7 @@ class Surveyor:
         members = status.members
         waits = (replace(w, targets=[t for t in w.targets if t in members]) for w in status.waits)
         status.waits = [wait for wait in waits if wait.targets and wait.waiter in members]
-        return status, found
+        return status, [stack for stack in found if stack.proc in members]
 
 
 class _District:
@@ -58,7 +59,7 @@ class _District:
         self._meshes = meshes
         self._hosts = Poll[list[ProcFacts]](node, _unpickle)
         self._nodes = Poll[Report](node, node.decode)
-        self._dumps = Poll[dict[str, str]](node, _unpickle)
+        self._dumps = Poll[dict[str, dict[int, str]]](node, _unpickle)
         self._samples: dict[str, tuple[Usage, float]] = {}
         self._owned: dict[str, list[Actor]] = {}
 
@@ -165,6 +166,9 @@ class _District:
         if facts.usage is not None and host == "up":
             self._measure(proc, facts.usage)
         self._fill(proc)
+        if proc.state == "stuck":
+            for actor in proc.actors:
+                actor.running = _running(actor, facts.activities)
         return proc
 
     def _measure(self, proc: Proc, usage: Usage) -> None:
@@ -207,6 +211,11 @@ def _unheard(actor: Actor, state: State) -> Actor:
     """Its counts are the last that were heard. What was running then may be long over."""
     state = "failed" if actor.state == "failed" else state
     return replace(actor, state=state, queue_depth=None, running=[])
+
+
+def _running(actor: Actor, activities: list[Activity]) -> list[Running]:
+    own = (Running(x.endpoint, x.seconds) for x in activities if f"{x.mesh:x}" == actor.mesh)
+    return sorted(own, key=lambda each: each.seconds, reverse=True)
 
 
 def _state(facts: ProcFacts, host: HostState) -> State:

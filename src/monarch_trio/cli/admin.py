@@ -1,6 +1,7 @@
 """The commands that look into a running program, through its `serve_admin`."""
 
 import http.client
+import json
 import urllib.error
 import urllib.request
 
@@ -24,7 +25,9 @@ def _show(url: str | None, route: str, timeout: float) -> None:
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
         with opener.open(f"{url.strip().rstrip('/')}/{route}", timeout=timeout) as response:
-            body = response.read()
+            text = response.read().decode()
+        if route.endswith(".json"):  # in ASCII, so that no control code reaches the terminal
+            text = json.dumps(json.loads(text), indent=2)
     except urllib.error.HTTPError as error:
         error.close()
         hint = "; use the whole URL, with its token" * (error.code == 403)
@@ -36,7 +39,7 @@ def _show(url: str | None, route: str, timeout: float) -> None:
     except (OSError, ValueError, http.client.HTTPException) as error:
         reason = getattr(error, "reason", error)
         raise click.ClickException(f"cannot reach the admin view: {reason}") from None
-    click.echo(body.rstrip(b"\n"))
+    click.echo(text.rstrip("\n"))
 
 
 @click.command()

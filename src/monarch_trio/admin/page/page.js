@@ -168,13 +168,13 @@ function children(title, list) {
 }
 
 function endpoints(actor) {
-  const row = (tag, ...values) => h("tr", {}, values.map((value) => h(tag, {}, value)));
+  const row = (tag, ...values) => h("tr", {}, values.flat().map((value) => h(tag, {}, value)));
   const rows = actor.endpoints.map((each) => row("td",
     each.name, each.calls.toLocaleString("en"), each.errors,
-    duration(each.total_seconds / Math.max(each.calls, 1)), duration(each.longest_seconds)));
+    [each.median_seconds, each.p99_seconds, each.longest_seconds].map((x) => each.calls ? duration(x) : "–")));
   return rows.length > 0 && [
     h("h3", {}, "Endpoints"),
-    h("table", {}, row("th", "Name", "Calls", "Errors", "Mean", "Longest"), rows),
+    h("table", {}, row("th", "Name", "Calls", "Errors", "Median", "99%", "Longest"), rows),
     actor.endpoints.filter((each) => each.last_error)
       .map((each) => h("pre", {}, `Last error of ${each.name}()\n${each.last_error}`)),
   ];
