@@ -93,13 +93,14 @@ class LoopEngine(Engine):
 
     async def serve(self) -> None:
         cell, task = self._cell, trio.lowlevel.current_task()
-        stretch, stretch_ends = 0, trio.current_time() + _STRETCH_SECONDS
+        now = trio.lowlevel.current_clock().current_time
+        stretch, stretch_ends = 0, now() + _STRETCH_SECONDS
         async with trio.open_nursery() as concurrent:
             while cell.queue or not cell.stopping:
                 if (letter := cell.mailbox.take(cell.queue)) is None:
                     if not cell.stopping:
                         await self._sleep(task)
-                        stretch, stretch_ends = 0, trio.current_time() + _STRETCH_SECONDS
+                        stretch, stretch_ends = 0, now() + _STRETCH_SECONDS
                     continue
                 if method := cell.methods.get(name := letter.call.endpoint):
                     tally = cell.meter.tallies.get(name) or cell.meter.add(name)
@@ -114,13 +115,11 @@ class LoopEngine(Engine):
                         self.exclusive = None
                 del letter
                 stretch += 1
-                if cell.queue and (
-                    stretch > _STRETCH_MESSAGES or trio.current_time() > stretch_ends
-                ):
+                if cell.queue and (stretch > _STRETCH_MESSAGES or now() > stretch_ends):
                     # Twice, so that cancellations that have arrived are read before we go on.
                     await trio.lowlevel.checkpoint()
                     await trio.lowlevel.checkpoint()
-                    stretch, stretch_ends = 0, trio.current_time() + _STRETCH_SECONDS
+                    stretch, stretch_ends = 0, now() + _STRETCH_SECONDS
         self._settling.unpark_all()
 
     def _sleep(self, task: trio.lowlevel.Task) -> Any:
