@@ -2,6 +2,7 @@ import math
 import os
 import signal
 import socket
+import sys
 import urllib.error
 from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
@@ -443,3 +444,11 @@ async def test_bad_arguments_are_refused_and_errors_pass_through_bare(monkeypatc
         monkeypatch.setenv("MONARCH_ADMIN_TOKEN", "short")
         with pytest.raises(ValueError, match="16 or more"):
             await serve(hosts)
+
+
+async def test_the_extra_is_named_when_it_is_missing(monkeypatch):
+    monkeypatch.delitem(sys.modules, "monarch_trio.admin._app", raising=False)
+    monkeypatch.setitem(sys.modules, "hypercorn", None)
+    with pytest.raises(ImportError, match=r"monarch-trio\[admin\]"):
+        async with serve_admin([]):
+            pass

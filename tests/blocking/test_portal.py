@@ -364,3 +364,12 @@ def test_a_cancelled_asyncio_task_takes_its_meshes_with_it():
         assert not psutil.pid_exists(pid)
 
     asyncio.run(main())
+
+
+def test_leaving_what_was_never_entered_is_an_error():
+    with Portal() as portal:
+        value = portal.enter(contextlib.nullcontext(["entered"]))
+        with pytest.raises(ValueError, match="takes what this portal's enter"):
+            portal.leave(value[:])
+        portal.leave(value)
+        portal.leave(value)

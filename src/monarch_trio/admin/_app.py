@@ -103,7 +103,9 @@ class Application:
     async def _status(self, route: str) -> Response:
         status, _ = await self._surveyor.survey()
         if route == "metrics":
-            return Response(render_metrics(status), "text/plain; version=0.0.4; charset=utf-8")
+            # A large mesh has enough series to hold up the program's own loop.
+            body = await trio.to_thread.run_sync(render_metrics, status)
+            return Response(body, "text/plain; version=0.0.4; charset=utf-8")
         if route == "status.txt":
             return Response(render_status(status).encode())
         return Response(msgspec.json.encode(status), _JSON)

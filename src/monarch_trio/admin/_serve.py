@@ -34,7 +34,12 @@ async def serve_admin(
         telemetry_url: An ``http`` or ``https`` address for the page to link to.
     """
     # Procs and the command line import this package too, and need no web server.
-    from ._app import Application
+    try:
+        from ._app import Application
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "serve_admin needs an extra: pip install 'monarch-trio[admin]'"
+        ) from error
     from ._survey import Surveyor
 
     meshes = list(host_meshes) if isinstance(host_meshes, Iterable) else [host_meshes]

@@ -29,6 +29,7 @@ class Portal:
     def __init__(self) -> None:
         self._loop = TrioThread(lambda: self._blocks.variables())
         self._blocks: Blocks = Blocks(self._loop.nursery)
+        self._entered: set[int] = set()  # only ids, so that what has ended can be freed
         atexit.register(self._close_at_exit)
 
     @overload
@@ -70,10 +71,14 @@ class Portal:
 
     def enter(self, manager: AbstractAsyncContextManager[T]) -> T:
         """Enter an async context manager, and hold it open until `leave` or `close`."""
-        return self.block(manager).__enter__()
+        value = self.block(manager).__enter__()
+        self._entered.add(id(value))
+        return value
 
     def leave(self, value: object) -> None:
         """Leave the block for which `enter` returned ``value``, unless it has ended already."""
+        if id(value) not in self._entered:
+            raise ValueError(f"leave() takes what this portal's enter() returned, not {value!r}")
         holders = [each for each in self._blocks.holders.copy() if each.value is value]
         self._loop.wait(functools.partial(self._blocks.leave, holders[-1:], None))
 
