@@ -65,7 +65,8 @@ class TaskProcess:
         return f"{self.name}[{self.point}]" if self.point else self.name
 
     def start(self, main: Callable[[], Awaitable[object]]) -> None:
-        contextvars.Context().run(self.world.nursery.start_soon, self._live, main, name=str(self))
+        nursery = self.world.nursery
+        contextvars.Context().run(lambda: nursery.start_soon(self._live, main, name=str(self)))
         self.world.on_start(self)
 
     def kill(self, number: int = signal.SIGKILL) -> None:

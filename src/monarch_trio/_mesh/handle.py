@@ -10,7 +10,9 @@ from typing import Generic, NoReturn, Self, TypeVar
 import trio
 
 from .._runtime.blocks import own_elsewhere, own_in_block, own_in_nursery
+from .._runtime.controller import Controller
 from .._runtime.interface import is_async
+from .._runtime.node import Node
 from .._runtime.ownership import Owned
 from .._shape import MeshAlgebra
 from .._supervision import Policy, Restart
@@ -50,6 +52,16 @@ class OwnedHandle(MeshAlgebra):
 
     def __deepcopy__(self, memo: object) -> Self:
         return self
+
+
+def running_base(node: Node, mesh_id: int, whole: Owned | None, what: str) -> Owned | None:
+    """What a mesh that is spawned on this one must not outlive, if this node knows of anything."""
+    if node.closed:
+        raise trio.ClosedResourceError(f"the block of {what} has ended")
+    base = whole or node.registry.owned.get(mesh_id)
+    if base is not None:
+        base.check_running()
+    return base or (node.outermost if isinstance(node, Controller) else None)
 
 
 def check_policy(policy: Policy) -> Policy:

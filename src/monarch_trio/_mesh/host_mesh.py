@@ -25,7 +25,7 @@ from .._shape import Extent, Region
 from .._supervision import Policy, Restart
 from .._wire import messages as wire
 from .._workspace.description import Workspace, WorkspaceChanges
-from .handle import Launch, OwnedHandle
+from .handle import Launch, OwnedHandle, running_base
 from .proc_mesh import ProcMesh
 from .proc_options import BootstrapCommand, Commands, bindings_for, command_for
 
@@ -299,13 +299,7 @@ class HostMesh(OwnedHandle):
         return Launch(create)
 
     def _base(self) -> Owned | None:
-        node = self._node
-        if node.closed:
-            raise trio.ClosedResourceError("the block of this host mesh has ended")
-        base = self._whole or node.registry.owned.get(self._id)
-        if base is not None:
-            base.check_running()
-        return base or (node.outermost if isinstance(node, Controller) else None)
+        return running_base(self._node, self._id, self._whole, "this host mesh")
 
     def _key(self) -> tuple[object, ...]:
         return self.extent, *(self._hosts[rank].id for rank in self._region.ranks)

@@ -5,11 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, cast
 
-import trio
-
 from .._runtime.calls import MeshRef
 from .._runtime.context import current_node
-from .._runtime.controller import Controller
 from .._runtime.interface import Interface
 from .._runtime.node import Node
 from .._runtime.outcomes import Subject, invoke
@@ -23,7 +20,7 @@ from .._wire.messages import Placement
 from .._wire.signature import Signature
 from .actor import Actor
 from .actor_mesh import ActorMesh
-from .handle import Launch, OwnedHandle
+from .handle import Launch, OwnedHandle, running_base
 
 if TYPE_CHECKING:
     from .host_mesh import HostMesh
@@ -95,13 +92,8 @@ class ProcMesh(OwnedHandle):
             owned.node.on_loop(owned.kill)
 
     def _base(self) -> Owned | None:
-        node = self._node
-        if node.closed:
-            raise trio.ClosedResourceError(f"the block of proc mesh {self._name!r} has ended")
-        base = self._whole or node.registry.owned.get(self._placement.id)
-        if base is not None:
-            base.check_running()
-        return base or (node.outermost if isinstance(node, Controller) else None)
+        what = f"proc mesh {self._name!r}"
+        return running_base(self._node, self._placement.id, self._whole, what)
 
     async def _invoke(self, what: str, function: Callable[..., T], *args: object) -> ValueMesh[Any]:
         """Run a function, which may be async, on each proc's loop and outside any actor."""

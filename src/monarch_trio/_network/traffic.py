@@ -24,8 +24,6 @@ class TrunkStatistics:
     frames_received: int = 0
     messages_sent: int = 0
     messages_received: int = 0
-    bytes_sent: int = 0
-    bytes_received: int = 0
     bulk_bytes_sent: int = 0
     bulk_bytes_received: int = 0
     connections: int = 0
@@ -74,7 +72,6 @@ class FrameTraffic:
         message = self._stream.next_message()
         connection.send(message)
         self._statistics.messages_sent += 1
-        self._statistics.bytes_sent += len(message)
         self._burst_ends = trio.current_time() + _BURST_GAP
 
     async def write(self, connection: Connection) -> None:
@@ -96,7 +93,6 @@ class FrameTraffic:
         while True:
             message = await connection.receive()
             self._statistics.messages_received += 1
-            self._statistics.bytes_received += len(message)
             for item in self._stream.receive(message):
                 if isinstance(item, bytes):
                     self._statistics.frames_received += 1
