@@ -3,6 +3,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
+# Or each of the many interpreters that we start would compile the package again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: test lint docs demo bench soak
 
 test: $(VENV)/dev.stamp
