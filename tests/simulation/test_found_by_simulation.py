@@ -120,3 +120,19 @@ def test_an_owners_call_to_a_mesh_that_is_stopping_starts_on_all_ranks_or_on_non
         Witness.ranks_called.clear()
         Simulation(2, seed=seed).run(program, 0.001 * seed)
         assert sorted(Witness.ranks_called) in ([], [0, 1])
+
+
+def test_two_deaths_during_a_spawn_raise_one_plain_error():
+    async def program(hosts):
+        async with trio.open_nursery() as nursery:
+            procs = await hosts.spawn_procs({"gpus": 2}).start(nursery)
+            with trio.CancelScope(shield=True):
+                # The first death comes just behind the constructor's answer.
+                current_simulation().inject(KillProc(1, at=3), KillProc(0, at=5))
+                with pytest.raises((MeshFailure, trio.ClosedResourceError)):
+                    async with procs.slice(gpus=0).spawn("log", Log):
+                        await trio.sleep_forever()
+
+    for seed in range(60):
+        with pytest.RaisesGroup(MeshFailure):
+            Simulation(None, seed=seed).run(program)

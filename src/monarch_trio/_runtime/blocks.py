@@ -36,9 +36,11 @@ async def own_in_block(mesh: Owned) -> AsyncIterator[None]:
                 await mesh.end(abandon=False)
                 for inquest in list(mesh.inquests):
                     await inquest.closed.wait()
-            elif mesh.failure is None and mesh.error is None:
-                await trio.lowlevel.checkpoint_if_cancelled()
-                mesh.check_running()  # raises: the mesh below has ended meanwhile
+            else:
+                await _see_out(mesh)  # it may yet hear of a death, which would say more
+                if mesh.failure is None and mesh.error is None:
+                    await trio.lowlevel.checkpoint_if_cancelled()
+                    mesh.check_running()  # raises: the mesh below has ended meanwhile
     except BaseException as caught:
         error = caught
     try:
