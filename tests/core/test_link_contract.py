@@ -263,3 +263,25 @@ async def test_a_link_that_is_lost_in_transit_is_closed(unserved, open_pair, whe
     (right if when == "unread" else left).link.close()
     await kept.serve()
     assert kept.link.closed
+
+
+@pytest.mark.parametrize("size", [1, PAST_A_SOCKETS_CAPACITY])
+async def test_corking_changes_nothing_that_arrives(pair, platform, size):
+    left, right = pair
+    frames = [b"before", bytes(size), b"with a blob", b"after"]
+    for _ in range(2):  # the second time, perhaps behind a backlog
+        left.link.cork()
+        for frame in frames:
+            left.link.send(frame, blob_of(platform, b"bulk") if frame == frames[2] else None)
+        left.link.uncork()
+    assert await right.wait_for(8) == frames * 2
+    assert [each and bytes(each) for each in right.arrivals] == [None, None, b"bulk", None] * 2
+
+
+async def test_closing_a_corked_link_loses_nothing(pair):
+    left, right = pair
+    left.link.cork()
+    left.link.send(b"last words")
+    left.link.close()
+    await right.served.wait()
+    assert right.frames == [b"last words"]

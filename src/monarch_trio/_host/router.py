@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .._transport.link import Arrival, Blob, Link
@@ -51,6 +52,7 @@ class Router:
         self.terminals: dict[str, Terminal] = {}
         self.lanes = Lanes(self._deliver)
         self._gathers = Gathers(lambda batch: host.trunks.send(host_of(batch.target), pack(batch)))
+        self._corked: dict[Link, None] | None = None
         self._stopped = host.new_cause("stopped", "its proc was stopped")
 
     def plug_in(self, terminal: Terminal, link: Link) -> None:
@@ -82,6 +84,9 @@ class Router:
 
     def _deliver(self, address: str, data: bytes, blob: Blob | None) -> None:
         if terminal := self.terminals.get(address):
+            if self._corked is not None and terminal.link and terminal.link not in self._corked:
+                self._corked[terminal.link] = None
+                terminal.link.cork()
             terminal.deliver(data, blob)
         elif address == self._id:
             message = unpack(data)
@@ -102,6 +107,18 @@ class Router:
             self._connect_from_here(terminal, message, data, arrival)
         else:
             self._host.on_message(terminal.address, message, arrival)
+
+    @contextlib.contextmanager
+    def burst(self) -> Iterator[None]:
+        """Many frames are coming. Each node gets its share of them in one write."""
+        corked: dict[Link, None] = {}
+        self._corked = corked
+        try:
+            yield
+        finally:
+            self._corked = None
+            for link in corked:
+                link.uncork()
 
     def from_host(self, host: str, data: bytes) -> None:
         message = unpack(data)

@@ -115,6 +115,7 @@ class Trunks:
             await trunk.run(
                 functools.partial(router.from_host, host),
                 functools.partial(router.lanes.on_bulk, host),
+                router.burst,
             )
             why = "it has shut down"
         except TrunkLost as loss:

@@ -80,6 +80,11 @@ class MemoryLink:
         other._inbox.append((frame, attachment))
         other._ring()
 
+    def cork(self) -> None:
+        """There are no system calls to save."""
+
+    uncork = cork
+
     async def flush(self) -> None:
         await trio.lowlevel.checkpoint()
         while not self.closed and self.other._arrived() < len(self.other._inbox):

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable
-from typing import Generic
+from contextlib import AbstractContextManager, nullcontext
+from typing import Generic, TypeAlias
 
 import attrs
 import trio
@@ -15,10 +16,12 @@ from .seam import Connection
 # a message; a frame that comes alone is spared that trip through the scheduler.
 _BURST_GAP = 25e-6
 
+Burst: TypeAlias = Callable[[], AbstractContextManager[None]]
+
 
 @attrs.define
 class TrunkStatistics:
-    """What a trunk has carried. Messages and bytes include heartbeats and repeats."""
+    """What a trunk has carried. Messages include heartbeats and repeats."""
 
     frames_sent: int = 0
     frames_received: int = 0
@@ -38,6 +41,7 @@ class FrameTraffic:
         on_settled: Callable[[], None],
     ) -> None:
         self.on_frame = on_frame
+        self.burst: Burst = nullcontext
         self._on_signal = on_signal
         self._on_settled = on_settled
         self._statistics = statistics
@@ -93,17 +97,24 @@ class FrameTraffic:
         while True:
             message = await connection.receive()
             self._statistics.messages_received += 1
-            for item in self._stream.receive(message):
-                if isinstance(item, bytes):
-                    self._statistics.frames_received += 1
-                    self.on_frame(item)
-                else:
-                    self.beat()
-                    self._on_signal(item)
+            if len(items := self._stream.receive(message)) > 1:
+                with self.burst():
+                    self._deliver(items)
+            else:
+                self._deliver(items)
             if self._stream.has_message:
                 self._wake_writer()
             else:
                 self._check_settled(connection)
+
+    def _deliver(self, items: list[bytes | Signal]) -> None:
+        for item in items:
+            if isinstance(item, bytes):
+                self._statistics.frames_received += 1
+                self.on_frame(item)
+            else:
+                self.beat()
+                self._on_signal(item)
 
     def _check_settled(self, connection: Connection) -> None:
         if self._stream.settled and not connection.backlogged:

@@ -2,6 +2,7 @@
 
 import enum
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Generic
 
@@ -15,7 +16,7 @@ from .frame_stream import Signal
 from .handshake import Purpose
 from .line import Line
 from .seam import Connection
-from .traffic import BulkTraffic, FrameTraffic, TrunkStatistics
+from .traffic import BulkTraffic, Burst, FrameTraffic, TrunkStatistics
 
 _BEATS_PER_LEASE = 8
 _SILENT_BEATS_TO_REDIAL = 2.5
@@ -91,9 +92,14 @@ class Trunk(Generic[BlobT]):
         return attrs.evolve(self._statistics)
 
     async def run(
-        self, on_frame: Callable[[bytes], object], on_bulk: Callable[[int, BlobT], object]
+        self,
+        on_frame: Callable[[bytes], object],
+        on_bulk: Callable[[int, BlobT], object],
+        burst: Burst = nullcontext,
     ) -> None:
         """Deliver what arrives until either end closes the trunk, or raise `TrunkLost`.
+
+        Frames that come together are delivered inside ``with burst():``.
 
         Cancellation ends the trunk at once, with no goodbye. So does an exception from a
         callback or from ``allocate``, which is raised here.
@@ -101,6 +107,7 @@ class Trunk(Generic[BlobT]):
         try:
             if self._state is not _State.ENDED:
                 self._frames.on_frame, self._bulk.on_bulk = on_frame, on_bulk
+                self._frames.burst = burst
             for frame in self._early_frames:
                 on_frame(frame)
             self._early_frames.clear()
@@ -192,6 +199,7 @@ class Trunk(Generic[BlobT]):
             self._error = error
         self._state = _State.ENDED
         self._frames.on_frame = self._bulk.on_bulk = _discard
+        self._frames.burst = nullcontext
         self._scope.cancel()
         for line in self._lines.values():
             line.hang_up()

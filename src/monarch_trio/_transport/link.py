@@ -44,6 +44,11 @@ class Link(Protocol):
         An attached link is handed over: the sender must not use it again.
         """
 
+    def cork(self) -> None:
+        """Let frames gather, to leave together. `uncork` must follow before any checkpoint."""
+
+    def uncork(self) -> None: ...
+
     def bind(self, receiver: Receiver) -> None:
         """Say where frames go. This comes before `serve` and `poll`."""
 

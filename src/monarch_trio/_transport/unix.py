@@ -75,6 +75,7 @@ class UnixLink:
 
         self._write_lock = threading.Lock()
         self._backlog: collections.deque[tuple[bytes, _Attachment]] = collections.deque()
+        self._corked = False
         self._backlog_changed = trio.lowlevel.ParkingLot()
         self._lease_numbers = itertools.count()
         self._leases: dict[int, Lease] = {}
@@ -105,6 +106,7 @@ class UnixLink:
         if self.closed:
             return
         self._serving.cancel()
+        self.uncork()
         with self._write_lock:
             self.closed = True
             trio.lowlevel.notify_closing(self._socket)
@@ -140,13 +142,24 @@ class UnixLink:
         # Writing at once, not from a task, means that a sender who goes on to block the loop,
         # say in a collective, has still been heard.
         with self._write_lock:
-            if self._backlog:
+            if self._backlog or self._corked:
                 self._backlog.append((data, attachment))
                 return
             written = self._write(data, attachment)
             if written < len(data):
                 self._backlog.append((data[written:], None if written else attachment))
                 self._token.run_sync_soon(self._backlog_changed.unpark_all)
+
+    def cork(self) -> None:
+        self._corked |= not self._backlog  # behind a backlog, frames gather anyway
+
+    def uncork(self) -> None:
+        with self._write_lock:
+            while self._corked and self._backlog and self._write_batch():
+                pass
+            self._corked = False
+        if self._backlog:
+            self._backlog_changed.unpark_all()
 
     def _write(self, data: bytes, attachment: _Attachment) -> int:
         """Return how many bytes need no further attention."""
