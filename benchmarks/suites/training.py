@@ -14,10 +14,14 @@ from ..sides import OURS, SIDE_VARIABLE, Side
 from ..training.job import Job
 from ..workload import Meter, Row, Unit, verify, workload
 
-TEN_MILLISECONDS, ONE_MILLISECOND = 1024, 16
+TEN_MILLISECONDS, ONE_MILLISECOND = 1280, 16
 """The widths of model and batch that give steps of about that length, on two ranks."""
 
 PROGRAMS = "benchmarks.training"
+
+# For every side. Otherwise it is luck whether a process gives its heap back at each step, and
+# the page faults that follow outweigh the few percent that these rows look for.
+STEADY_MALLOC = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 
 
 def command(program: str, job: Job) -> list[str]:
@@ -42,7 +46,7 @@ def finished(programs: tuple[str, str], **settings) -> Iterator[Job]:
     program = programs[os.environ[SIDE_VARIABLE] != OURS]
     with tempfile.TemporaryDirectory() as folder:
         job = Job(folder, **settings)
-        variables = os.environ | job.as_environment() | {"GLOO_SOCKET_IFNAME": "lo"}
+        variables = os.environ | STEADY_MALLOC | job.as_environment() | {"GLOO_SOCKET_IFNAME": "lo"}
         if program == "torchrun":  # which otherwise often fails to recover
             variables["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
         elif program == "monarch":  # as the other two do by themselves
@@ -81,16 +85,17 @@ def recovery(meter: Meter, row: str, peer: str) -> None:
     Row("train_10ms", "training steps of 10 ms, against torchrun", Unit.PER_SECOND, by=0.97),
     Row("train_1ms", "training steps of 1 ms, against torchrun", Unit.PER_SECOND, by=0.95),
     Row("train_yields", "training steps of 1 ms, with a yield at each", Unit.PER_SECOND, by=1),
+    rounds=7,
 )
 async def training_rate(side: Side, meter: Meter) -> None:
-    rate(meter, "train_10ms", "torchrun", TEN_MILLISECONDS, steps=400, yield_every=400)
-    rate(meter, "train_1ms", "torchrun", ONE_MILLISECOND, steps=4000, yield_every=4000)
-    rate(meter, "train_yields", "monarch", ONE_MILLISECOND, steps=1500, yield_every=1)
+    rate(meter, "train_10ms", "torchrun", TEN_MILLISECONDS, steps=250, yield_every=250)
+    rate(meter, "train_1ms", "torchrun", ONE_MILLISECOND, steps=1500, yield_every=1500)
+    rate(meter, "train_yields", "monarch", ONE_MILLISECOND, steps=1000, yield_every=1)
 
 
 @workload(
     Row("train_start", "command to first step, 4 ranks", Unit.SECONDS, by=2),
-    Row("train_start_torchrun", "the same, against torchrun", Unit.SECONDS, by=2),
+    Row("train_start_torchrun", "command to first step, against torchrun", Unit.SECONDS, by=2),
     Row("train_start_lean", "first step, no torch in the controller", Unit.SECONDS, by=2),
     Row("train_start_lean_torchrun", "the same, against torchrun", Unit.SECONDS, by=2),
     Row("train_start_script", "first step by our `run`, against torchrun", Unit.SECONDS, by=2),
