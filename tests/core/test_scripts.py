@@ -123,3 +123,29 @@ def test_procs_start_in_a_folder_whose_name_is_not_utf_8(program):
                     print(await looker.look.call_one())
         trio.run(main)
     """).output() == [r"(b'caf\xe9', 7)"]
+
+
+def test_a_procs_own_workers_can_use_the_scripts_classes(program):
+    assert program("""
+        import multiprocessing, warnings
+
+        class Rows:
+            def put_tail(self, queue):
+                queue.put([1, 2, 3][1:])
+
+        class Loader(Actor):
+            @endpoint
+            def load(self):
+                warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads
+                queue = multiprocessing.SimpleQueue()
+                worker = multiprocessing.Process(target=Rows().put_tail, args=[queue])
+                worker.start()
+                worker.join()
+                return worker.exitcode or queue.get()
+
+        async def main():
+            async with HostMesh.local() as hosts, hosts.spawn_procs() as procs:
+                async with procs.spawn("loader", Loader) as loader:
+                    print(await loader.load.call_one())
+        trio.run(main)
+    """).output() == ["[2, 3]"]

@@ -67,7 +67,15 @@ def _renew() -> None:
         stream = io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True)
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
-    faulthandler.enable()
+    if sys.version_info >= (3, 14):
+        from multiprocessing import context
+
+        # Only a fork has the classes that came by value, such as a script's dataset. Unlike
+        # set_start_method, this leaves the user free to choose.
+        context._default_context._default_context = context.ForkContext()
+        faulthandler.enable(c_stack=False)  # which would crowd the last words out of a report
+    else:
+        faulthandler.enable()
     offer_stacks()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     sys.modules["__main__"] = types.ModuleType("__main__")

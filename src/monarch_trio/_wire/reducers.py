@@ -61,8 +61,15 @@ def set_attributes(target: object, attributes: Mapping[str, Any]) -> None:
 
 
 def _reduce_code(code: types.CodeType) -> Reduction:
-    # Cloudpickle drops the file name, which tracebacks need. Version 2 gives repeatable bytes.
-    return marshal.loads, (marshal.dumps(code, 2),)
+    # Cloudpickle drops the file name, which tracebacks need. Version 2 gives repeatable bytes,
+    # but cannot hold the newer kinds of constant, such as slices.
+    bare = code.replace(co_consts=(None,) * len(code.co_consts))
+    return _load_code, (marshal.dumps(bare, 2), code.co_consts)
+
+
+def _load_code(bare: bytes, constants: tuple[object, ...]) -> types.CodeType:
+    code: types.CodeType = marshal.loads(bare)
+    return code.replace(co_consts=constants)
 
 
 def _reduce_cached_property(descriptor: "functools.cached_property[Any]") -> Reduction:

@@ -131,9 +131,9 @@ def _dense(
     strides: tuple[int, ...] | None,
     device_type: str | None,
 ) -> Tensor:
-    if dtype_name == "complex32":  # allocating one prints a notice, but viewing as one does not
-        return _dense(data, "int32", shape, strides, device_type).view(torch.complex32)
     dtype = getattr(torch, dtype_name)
+    if dtype_name.endswith("complex32"):  # allocating one prints a notice, but a view does not
+        return _dense(data, "int32", shape, strides, device_type).view(dtype)
     # The receiver's dispatch mode, if it has one, could make a tensor that has no memory to fill.
     with torch._C._DisableTorchDispatch():
         if isinstance(data, memoryview):
