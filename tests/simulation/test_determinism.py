@@ -89,9 +89,11 @@ def test_hosts_resume_and_keep_their_leases_with_no_process_or_thread(seed):
     assert simulation.statistics().seconds > 100
 
 
-def test_a_free_running_thread_is_refused():
+@pytest.mark.parametrize("limiter", [None, trio.CapacityLimiter(1)], ids=["default", "its own"])
+def test_a_free_running_thread_is_refused(limiter):
     async def program(hosts):
-        await trio.to_thread.run_sync(print)
+        await trio.to_thread.run_sync(print, limiter=limiter)
 
     with pytest.raises(RuntimeError, match="cannot be used in a simulation"):
         Simulation().run(program)
+    assert trio.run(trio.to_thread.run_sync, int) == 0

@@ -98,12 +98,21 @@ class Witness(Actor):
         await other.note.cast()
 
     @endpoint
+    async def call_after(self, delay, others):
+        await trio.sleep(delay)
+        try:
+            await others.note.call(True)
+        except MeshFailure:
+            return False
+        return True
+
+    @endpoint
     async def note(self, counts=False):
         if counts:
             self.ranks_called.append(current_rank().rank)
 
 
-def test_an_owners_call_to_a_mesh_that_is_stopping_starts_on_all_ranks_or_on_none():
+def test_g4_an_owners_call_to_a_mesh_that_is_stopping_starts_on_all_ranks_or_on_none():
     async def program(hosts, delay):
         async with (
             hosts.spawn_procs() as procs,
@@ -120,6 +129,29 @@ def test_an_owners_call_to_a_mesh_that_is_stopping_starts_on_all_ranks_or_on_non
         Witness.ranks_called.clear()
         Simulation(2, seed=seed).run(program, 0.001 * seed)
         assert sorted(Witness.ranks_called) in ([], [0, 1])
+
+
+def test_g4_a_strangers_call_that_races_a_stop_raises_unless_all_ranks_ran_it():
+    async def stop_soon(witnesses):
+        await trio.sleep(0.001)
+        await witnesses.stop()
+
+    async def program(hosts, delay):
+        async with (
+            hosts.spawn_procs() as procs,
+            procs.spawn("strangers", Witness) as strangers,
+            procs.spawn("witnesses", Witness) as witnesses,
+            trio.open_nursery() as nursery,
+        ):
+            nursery.start_soon(stop_soon, witnesses)
+            return await strangers.slice(hosts=0).call_after.call_one(delay, witnesses)
+
+    outcomes = set()
+    for seed, delay in enumerate([0, 0.001, 0.002, 0.1] * 4):
+        Witness.ranks_called.clear()
+        returned = Simulation(2, seed=seed).run(program, delay)
+        outcomes.add((returned, len(Witness.ranks_called)))
+    assert {(False, 0), (False, 1)} <= outcomes <= {(False, 0), (False, 1), (True, 2)}
 
 
 def test_two_deaths_during_a_spawn_raise_one_plain_error():

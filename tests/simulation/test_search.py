@@ -1,5 +1,6 @@
 """The strategies, the model test, and searches that must find what is there."""
 
+import itertools
 import pickle
 import re
 import runpy
@@ -11,9 +12,9 @@ import soak
 import torch
 from hypothesis import find, given, settings
 from hypothesis import strategies as st
-from toy_programs import Log, count_to
+from toy_programs import Log, Writer, count_to, open_logs
 
-from monarch_trio import MeshFailure, Region
+from monarch_trio import ActorError, MeshFailure, Region, Restart
 from monarch_trio._runtime.mailbox import Mailbox
 from monarch_trio.testing import (
     CrashHost,
@@ -21,6 +22,7 @@ from monarch_trio.testing import (
     KillProc,
     Partition,
     Simulation,
+    current_simulation,
     explore,
     strategies,
 )
@@ -70,6 +72,25 @@ def test_a_search_tolerates_loud_failures_unless_told_not_to():
     with pytest.raises(MeshFailure) as caught:
         explore(count_to_three, kinds=[CrashHost], tolerate=())
     assert re.search(r"faults=\[CrashHost\(0[^()]*\)\]", caught.value.__notes__[-1])
+
+
+def test_a_search_tolerates_a_death_that_an_endpoint_passes_on():
+    runs = itertools.count()
+
+    async def program(hosts):
+        async with (
+            open_logs(hosts, Restart(9)) as logs,
+            hosts.spawn_procs() as procs,
+            procs.spawn("writer", Writer) as writer,
+        ):
+            if next(runs):  # the first is the rehearsal
+                current_simulation().inject(KillProc(0, at=3))
+            await writer.write_now.call_one(logs)
+
+    explore(program, None, max_faults=0, runs=3)
+    runs = itertools.count()
+    with pytest.raises(ActorError, match="MeshFailure"):
+        explore(program, None, max_faults=0, runs=3, tolerate=())
 
 
 async def echo(hosts, value, per_host=None, selection={}):  # noqa: B006

@@ -67,6 +67,31 @@ def test_a_silent_host_is_lost_when_its_lease_runs_out(fault):
     assert LEASE <= float(heard) < LEASE + 1
 
 
+@pytest.mark.parametrize(
+    ("long", "brief", "least"),
+    [
+        (Hold("controller", 1, seconds=2), Hold("controller", 1, seconds=0.1), 2),
+        (Partition("controller", 1, seconds=5), Partition(1, "controller", seconds=0.1), 5),
+        (Slow("controller", 1, latency=0.5), Slow(1, "controller", latency=0.2, seconds=0.1), 0.7),
+    ],
+    ids=["hold", "partition", "slow"],
+)
+def test_a_fault_outlasts_a_briefer_one_in_the_same_place(long, brief, least):
+    async def program(hosts):
+        async with open_logs(hosts) as logs:
+            current_simulation().inject(long, brief)
+            began = trio.current_time()
+            await logs.add.call(0)
+            return trio.current_time() - began
+
+    assert least <= Simulation().run(program) < LEASE
+
+
+def test_a_kill_that_finds_no_proc_says_so():
+    (simulation := Simulation()).run(seconds_for_a_call, KillProc(0, mesh="typo"))
+    assert "KillProc(0, mesh='typo') finds no proc" in simulation.timeline()
+
+
 def test_a_link_that_is_held_is_released_by_undo():
     async def program(hosts):
         async with open_logs(hosts) as logs:
@@ -231,6 +256,7 @@ def test_a_fault_is_the_code_that_makes_it():
         (lambda: Simulation(seed="1"), TypeError, "a seed is an int"),
         (lambda: Simulation(time_limit=0), ValueError, "time_limit"),
         (lambda: KillProc(0, at=0.5), TypeError, "'at' must be"),
+        (lambda: Partition(1, 1), ValueError, "two different machines"),
         (lambda: Hold(0, 1, seconds=-1), ValueError, "'seconds' must be"),
         (lambda: Simulation().undo(KillProc(0)), TypeError, "cannot be undone"),
         (lambda: Simulation().inject(KillProc(0)), RuntimeError, "running simulation"),

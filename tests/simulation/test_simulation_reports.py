@@ -1,5 +1,6 @@
 """What a failed run says, and that each check fails when the runtime is broken on purpose."""
 
+import math
 import re
 import signal
 import threading
@@ -30,7 +31,9 @@ def failure_of(simulation, error, program, *args):
 
 
 def test_a_failure_shows_a_timeline_and_replays_from_one_line():
-    simulation = Simulation(seed=5, faults=[KillProc(1, at=900)], settings=Settings(grace=2))
+    simulation = Simulation(
+        seed=5, faults=[KillProc(1, at=900)], settings=Settings(grace=2), time_limit=math.inf
+    )
     report = failure_of(simulation, MeshFailure, count_to, 200)
     assert "controller -> procs[hosts=0/2, gpus=0/2] and 3 more: cast add(" in report
     assert "   900  FAULT KillProc(1, at=900)" in report
@@ -40,6 +43,15 @@ def test_a_failure_shows_a_timeline_and_replays_from_one_line():
     with pytest.raises(MeshFailure) as caught:
         eval(report.rpartition("Replay with: ")[2], names)
     assert "\n".join([str(caught.value), *caught.value.__notes__]) == report
+
+
+def test_meshes_of_one_name_are_told_apart():
+    async def program(hosts):
+        async with open_logs(hosts), open_logs(hosts) as second:
+            await second.slice(hosts=0, gpus=0).add.call_one(7)
+
+    (simulation := Simulation()).run(program)
+    assert "-> procs#2[hosts=0/2, gpus=0/2]: call add(7)" in simulation.timeline()
 
 
 def test_a_deadlock_says_what_each_task_waits_for():
@@ -63,6 +75,16 @@ def test_a_long_wait_with_a_deadline_is_no_deadlock():
         return trio.current_time()
 
     assert 300 < Simulation().run(program) < 301
+
+
+def test_a_task_that_is_between_two_deadlines_is_no_deadlock():
+    async def program(hosts):
+        for second in range(1, 250):
+            await trio.sleep_until(second)
+            for _ in range(3):
+                await trio.lowlevel.checkpoint()
+
+    Simulation(None).run(program)
 
 
 @pytest.mark.parametrize("pause", [0, 0.5])

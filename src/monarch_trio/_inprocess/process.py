@@ -36,6 +36,8 @@ class TaskProcess:
         self.world = world
         self.role = role
         self.name: str = role
+        self.suffix = ""
+        """Tells its mesh from earlier ones of the same name."""
         self.point: Point | None = None
         self.address = ""
         """That of its node, if it is a proc."""
@@ -62,7 +64,7 @@ class TaskProcess:
     def __str__(self) -> str:
         if self.role == "daemon":
             return f"daemon on {self.machine}"
-        return f"{self.name}[{self.point}]" if self.point else self.name
+        return self.name + self.suffix + (f"[{self.point}]" if self.point else "")
 
     def start(self, main: Callable[[], Awaitable[object]]) -> None:
         nursery = self.world.nursery

@@ -3,8 +3,9 @@
 import contextlib
 import gc
 import random
+import threading
 from collections.abc import Iterator
-from typing import NoReturn
+from typing import Any
 
 import trio
 
@@ -44,14 +45,22 @@ def without_automatic_collection() -> Iterator[None]:
             gc.enable()
 
 
-def refuse_free_threads() -> None:
-    """For this run of Trio. The clock would jump while a task awaited such a thread."""
+@contextlib.contextmanager
+def without_free_threads() -> Iterator[None]:
+    """Refuse `trio.to_thread` in this thread. The clock would jump while a task awaited it."""
+    threads: Any = trio._threads
+    start, simulating = threads.start_thread_soon, threading.current_thread()
 
-    async def refuse(borrower: object) -> NoReturn:
-        raise RuntimeError(
-            "trio.to_thread cannot be used in a simulation, whose clock does not wait for "
-            "threads; call the function directly, or put it in an actor with `def` endpoints"
-        )
+    def start_or_refuse(*args: object) -> None:
+        if threading.current_thread() is simulating:
+            raise RuntimeError(
+                "trio.to_thread cannot be used in a simulation, whose clock does not wait for "
+                "threads; call the function directly, or put it in an actor with `def` endpoints"
+            )
+        start(*args)
 
-    limiter = trio.to_thread.current_default_thread_limiter()
-    limiter.acquire_on_behalf_of = refuse  # type: ignore[method-assign]
+    threads.start_thread_soon = start_or_refuse
+    try:
+        yield
+    finally:
+        threads.start_thread_soon = start

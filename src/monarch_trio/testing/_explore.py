@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Iterable
 
-from .._errors import MeshFailure
+from .._errors import ActorError, MeshFailure
 from .._mesh.host_mesh import HostMesh
 from .._settings import Settings
 from ._faults import Fault
@@ -27,8 +27,9 @@ def explore(
     Args:
         hosts: As for `Simulation`.
         kinds: The classes of fault to try. The default is all but `KillController`.
-        tolerate: What the program may raise in a run in which a fault has struck. No policy covers
-            a death while a mesh starts or stops, so by default only a silent wrong fails.
+        tolerate: What the program, or an endpoint that it calls, may raise in a run in which a
+            fault has struck. No policy covers a death while a mesh starts or stops, so the default
+            is `MeshFailure`.
         seed: Of the search as a whole.
     """
     import hypothesis
@@ -57,8 +58,17 @@ def explore(
         try:
             simulation.run(program)
         except Exception as error:
-            _, rest = ExceptionGroup("", [error]).split(tolerate)
-            if rest is not None or not simulation.statistics().faults:
+            if not (simulation.statistics().faults and _comes_down_to(error, tolerate)):
                 raise
 
     attempt()
+
+
+def _comes_down_to(
+    error: BaseException, kinds: type[Exception] | tuple[type[Exception], ...]
+) -> bool:
+    if isinstance(error, kinds):
+        return True
+    if isinstance(error, BaseExceptionGroup):
+        return all(_comes_down_to(each, kinds) for each in error.exceptions)
+    return isinstance(error, ActorError) and _comes_down_to(error.exception, kinds)

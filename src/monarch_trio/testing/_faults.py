@@ -54,6 +54,11 @@ class LastingFault(Fault):
     seconds: float = attrs.field(default=math.inf, kw_only=True, validator=gt(0))
     """How long it lasts. By default, until `Simulation.undo`."""
 
+    @property
+    def _site(self) -> object:
+        """Equal for faults that one `_undo` would end together."""
+        return type(self), frozenset(self._machines)
+
     def _undo(self, world: SimulatedWorld) -> None:
         raise NotImplementedError
 
@@ -73,6 +78,8 @@ class KillProc(Fault):
     def _strike(self, world: SimulatedWorld) -> None:
         if procs := [each for each in world.living_procs() if self.mesh in (None, each.name)]:
             procs[self.index % len(procs)].kill()
+        else:
+            world.note(f"{self!r} finds no proc to kill")
 
 
 @attrs.frozen(repr=False, slots=False)
@@ -108,7 +115,12 @@ class CrashHost(LastingFault):
 @attrs.frozen(repr=False, slots=False)
 class _Between(Fault):
     a: Machine
-    b: Machine
+    b: Machine = attrs.field()
+
+    @b.validator
+    def _is_another_machine(self, _: object, b: Machine) -> None:
+        if b == self.a:
+            raise ValueError(f"{self!r}: a link is between two different machines")
 
     @property
     def _machines(self) -> tuple[Machine, ...]:
@@ -147,6 +159,10 @@ class Partition(_Between, LastingFault):
 @attrs.frozen(repr=False, slots=False)
 class Hold(_Between, LastingFault):
     """What machine ``a`` sends to ``b`` is kept back for ``seconds``, and then arrives."""
+
+    @property
+    def _site(self) -> object:
+        return Hold, self._machines
 
     def _strike(self, world: SimulatedWorld) -> None:
         world.internet.hold(*self._names)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import math
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -94,11 +95,10 @@ class Simulation:
             arguments.append(f"faults={self._faults!r}")
         if self._settings is not None:
             changed = attrs.asdict(self._settings, filter=lambda f, value: value != f.default)
-            arguments.append(
-                f"settings=Settings({', '.join(map('%s=%r'.__mod__, changed.items()))})"
-            )
+            options = ", ".join(f"{name}={_literal(value)}" for name, value in changed.items())
+            arguments.append(f"settings=Settings({options})")
         if self._time_limit != _TIME_LIMIT:
-            arguments.append(f"time_limit={self._time_limit!r}")
+            arguments.append(f"time_limit={_literal(self._time_limit)}")
         return f"Simulation({', '.join(arguments)})"
 
     def run(self, program: Callable[..., Awaitable[T]], *args: object) -> T:
@@ -190,6 +190,7 @@ class Simulation:
             _determinism.seeded_scheduler(self._seed),
             _determinism.seeded(cast(Any, random), self._seed),
             _determinism.without_automatic_collection(),
+            _determinism.without_free_threads(),
             virtual_sleep(),
             _logging_to(history, clock),
         ):
@@ -210,7 +211,6 @@ class Simulation:
         self, main: Callable[[], Awaitable[T]], clock: trio.testing.MockClock, history: History
     ) -> outcome.Outcome[Any]:
         _running.set(self)
-        _determinism.refuse_free_threads()
         settings = self._settings or Settings()
         make = functools.partial(SimulatedWorld, clock=clock, seed=self._seed, history=history)
         async with open_world(make) as world:
@@ -249,6 +249,10 @@ class Simulation:
             await world.controller.exited.wait()
             nursery.cancel_scope.cancel()
         return result
+
+
+def _literal(value: object) -> str:
+    return "float('inf')" if value == math.inf else repr(value)
 
 
 def _calling_process(world: SimulatedWorld) -> TaskProcess:

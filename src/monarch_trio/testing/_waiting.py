@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 _PLUMBING = {"trio", "contextlib", "threading", "outcome", "pytest_trio"}
 _FOR_EVER_TICKING = ("monarch_trio._network.", "._report_progress")
 _PLACES_SHOWN, _NAMES_SHOWN = 3, 4
+_SECOND_LOOK = 0.0317
+"""The first may catch a task between two deadlines. No program keeps so odd a beat."""
 
 
 async def watch(world: SimulatedWorld, quiet: float, time_limit: float) -> None:
@@ -31,14 +33,20 @@ async def watch(world: SimulatedWorld, quiet: float, time_limit: float) -> None:
         while True:
             steps = world.history.steps
             await trio.sleep(quiet)
-            if world.history.steps == steps and not _has_prospects(world):
+            if _stands_still(world, steps):
+                await trio.sleep(_SECOND_LOOK)
+            if _stands_still(world, steps):
                 world.give_up("deadlock: no message is on its way, and no task has a deadline")
                 return
     world.give_up(f"the program has not ended within {time_limit:g} virtual seconds")
 
 
+def _stands_still(world: SimulatedWorld, steps: int) -> bool:
+    return world.history.steps == steps and not _has_prospects(world)
+
+
 def _has_prospects(world: SimulatedWorld) -> bool:
-    if any(isinstance(fault, Slow) and fault not in world.undone for fault in world.struck):
+    if any(isinstance(fault, Slow) for fault in world.lasting.values()):
         return True  # one transfer can take any time
     return any(thread.sleeping for thread in world.threads) or any(
         scope.deadline < math.inf

@@ -48,10 +48,12 @@ class SimulatedWorld(World):
         """Those that listen for controllers, once they do."""
         self.threads: list[BatonThread] = []
         self.struck: list[Fault] = []
-        self.undone: set[Fault] = set()
+        self.lasting: dict[int, LastingFault] = {}
+        """Those that have struck and not ended, oldest first."""
         self.stuck: Stuck | None = None
         self._booted: dict[str, tuple[TaskProcess, trio.Event]] = {}
         self._mesh_ages: dict[str, int] = {}
+        self._namesakes: dict[str, dict[int, int]] = {}
         self._plan: list[tuple[int, int, Fault]] = []
         self._next_number = itertools.count().__next__
         self._share_of_hiccups = rng.choice((0, 0, 0.002, 0.03))
@@ -84,10 +86,13 @@ class SimulatedWorld(World):
         mesh, rank = proc.address.partition("/")[2].split(".")
         return self._mesh_ages.setdefault(mesh, len(self._mesh_ages)), int(rank)
 
+    def note(self, text: str) -> None:
+        self.history.note(self.agenda.now(), text)
+
     def give_up(self, why: str) -> None:
         if self.stuck is None:
             self.stuck = Stuck(f"{why}\n\n{describe_waiting(self)}")
-            self.history.note(self.agenda.now(), why)
+            self.note(why)
             self.history.close()
             self.close()
 
@@ -101,16 +106,28 @@ class SimulatedWorld(World):
 
     def _strike(self, fault: Fault) -> None:
         self.struck.append(fault)
-        self.undone.discard(fault)
-        self.history.note(self.agenda.now(), f"FAULT {fault!r}")
+        self.note(f"FAULT {fault!r}")
         fault._strike(self)
-        if isinstance(fault, LastingFault) and fault.seconds < math.inf:
-            self.agenda.at(self.agenda.now() + fault.seconds, functools.partial(self.undo, fault))
+        if isinstance(fault, LastingFault):
+            self.lasting[number := self._next_number()] = fault
+            if fault.seconds < math.inf:
+                ends = self.agenda.now() + fault.seconds
+                self.agenda.at(ends, functools.partial(self._end, number))
 
     def undo(self, fault: LastingFault) -> None:
-        if not self.history.closed:
-            self.history.note(self.agenda.now(), f"end of {fault!r}")
-            self.undone.add(fault)
+        for number in self._overlapping(fault):
+            self._end(number)
+
+    def _overlapping(self, fault: LastingFault) -> list[int]:
+        return [number for number, each in self.lasting.items() if each._site == fault._site]
+
+    def _end(self, number: int) -> None:
+        if self.history.closed or (fault := self.lasting.pop(number, None)) is None:
+            return
+        self.note(f"end of {fault!r}")
+        if others := self._overlapping(fault):
+            self.lasting[others[-1]]._strike(self)
+        else:
             fault._undo(self)
 
     def _step(self, link: MemoryLink, frame: bytes, arrived: bool, handed: object) -> None:
@@ -133,9 +150,12 @@ class SimulatedWorld(World):
             self._step(link, frame, True, None)
 
     def on_start(self, process: TaskProcess) -> None:
-        self.history.on_start(self.agenda.now(), process)
         if process.role == "proc":
-            self._place(process)
+            age, _ = self._place(process)
+            namesakes = self._namesakes.setdefault(process.name, {})
+            if earlier := namesakes.setdefault(age, len(namesakes)):
+                process.suffix = f"#{earlier + 1}"
+        self.history.on_start(self.agenda.now(), process)
 
     def on_exit(self, process: TaskProcess) -> None:
         self.history.on_exit(self.agenda.now(), process)
