@@ -6,6 +6,7 @@ with the annotation and not with the data.
 """
 
 import dataclasses
+import functools
 import reprlib
 import sys
 from bisect import bisect_right
@@ -169,7 +170,7 @@ class Entries(Instance):
         )
 
 
-@dataclasses.dataclass(frozen=True, slots=True)
+@dataclasses.dataclass(frozen=True)
 class Field:
     key: str | int
     check: Check
@@ -180,11 +181,15 @@ class Field:
     def step(self) -> str:
         return f".{self.key}" if self.is_attribute else f"[{self.key!r}]"
 
+    @functools.cached_property
+    def get(self) -> Callable[[Any], Any]:
+        return attrgetter(str(self.key)) if self.is_attribute else itemgetter(self.key)
+
     def column(self, records: Values) -> tuple[Sequence[int], Values]:
         """The indices of the records that have this field, and its value in each."""
         if type(records) is Table and self.key in records.columns:
             return range(len(records)), records.columns[self.key]
-        get = attrgetter(str(self.key)) if self.is_attribute else itemgetter(self.key)
+        get = self.get
         try:
             return range(len(records)), list(map(get, records))
         except (AttributeError, KeyError):
@@ -263,16 +268,16 @@ class Recursion(Check):
         return self.target.admits(kind)
 
     def examine(self, values: Values, walk: Walk) -> Mismatch | None:
-        fresh = {(id(self), id(value)): index for index, value in enumerate(values)}
-        owners = [index for key, index in fresh.items() if key not in walk.seen]
-        if not owners:
+        seen, known, owners, fresh = walk.seen, len(walk.seen), [], []
+        for index, value in enumerate(values):
+            if (key := (id(self), id(value))) not in seen:
+                seen[key] = value
+                owners.append(index)
+                fresh.append(value)
+        if not fresh or (mismatch := self.target.examine(fresh, walk)) is None:
             return None
-        known = len(walk.seen)
-        walk.seen.update((key, values[index]) for key, index in fresh.items())
-        if (mismatch := self.target.examine([values[i] for i in owners], walk)) is None:
-            return None
-        while len(walk.seen) > known:  # a union may go on to try another member
-            walk.seen.popitem()
+        while len(seen) > known:  # a union may go on to try another member
+            seen.popitem()
         return mismatch.within(owners[mismatch.index])
 
 

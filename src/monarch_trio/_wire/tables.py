@@ -67,6 +67,8 @@ Tables: TypeAlias = dict[int, Table]
 
 def kinds_of(values: Sequence[Any]) -> Collection[type]:
     """The types in a sequence, in order of appearance."""
+    if type(values) is list and len(values) == 1:  # as at each level of a deep record
+        return (type(values[0]),)
     if type(values) is Column or type(values) is Table:
         return values.kinds
     kinds = list(map(type, values))
