@@ -2,6 +2,7 @@
 
 import argparse
 import sysconfig
+import unicodedata
 from pathlib import Path
 
 DEFAULT_MODULES = ("argparse", "configparser", "inspect", "mailbox", "tarfile", "pickle", "pdb")
@@ -14,7 +15,7 @@ def standard_library_text() -> str:
 
 def read_text(path: str, shortest: int) -> str:
     try:
-        text = Path(path).read_text("utf-8-sig")
+        text = unicodedata.normalize("NFC", Path(path).read_text("utf-8-sig"))
     except OSError as error:
         raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
