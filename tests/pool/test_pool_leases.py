@@ -154,7 +154,12 @@ async def test_a_world_is_not_leased_to_two_controllers_and_returns_when_one_is_
             partial(trio.run_process, stdout=subprocess.PIPE, check=False), command
         )
         async with other.stdout:
-            assert (await other.stdout.receive_some()).startswith(b"holding")
+            said = b""
+            # The whole line, or the holder dies of writing its end to a closed pipe.
+            async for chunk in other.stdout:
+                if (said := said + chunk).endswith(b"\n"):
+                    break
+        assert said == b"holding\n"
         with pytest.raises(TimeoutError, match="in use"):
             async with provider.new_hosts(0.1):
                 pass
