@@ -149,7 +149,7 @@ class Response(Inbox):
     def on_deliver(self, peer: Peer, deliver: wire.Deliver, bulk: memoryview | None) -> None:
         self.on_hold(peer, deliver.sender)
         if deliver.error:
-            self._fail(self.node.decode(deliver.payload, bulk))
+            self.fail(self.node.decode(deliver.payload, bulk))
         else:
             blobs = self.node.platform.blobs
             blob = None if bulk is None else blobs.allocate(len(bulk), [(0, bulk)])
@@ -168,9 +168,9 @@ class Response(Inbox):
             self._give_up("it dropped its response port")
 
     def _give_up(self, why: str) -> None:
-        self._fail(trio.BrokenResourceError(f"{self._label}() will never answer: {why}"))
+        self.fail(trio.BrokenResourceError(f"{self._label}() will never answer: {why}"))
 
-    def _fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException) -> None:
         self._answer(wire.Raised(self._letter.call.id, report_error(error)), None)
 
     def _answer(self, answer: wire.Answer, blob: Blob | None) -> None:

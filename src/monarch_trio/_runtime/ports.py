@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, overload
 
 import trio
 from trio.lowlevel import enable_ki_protection
@@ -106,9 +106,12 @@ class Port(trio.abc.SendChannel[T]):
             if self._last_outlet is not None and self._last_outlet.closed:
                 self._outlet().check_open()
             raise trio.BrokenResourceError("the port's receiver is gone: it was closed")
-        if error or not isinstance(inbox, Response):
+        if not isinstance(inbox, Response):
             return False
-        inbox.respond(*self._node.codec.encode_value(self._form, value))
+        if error:  # in a message, it could be overtaken by the dropping of this port
+            inbox.fail(cast(BaseException, value))
+        else:
+            inbox.respond(*self._node.codec.encode_value(self._form, value))
         self._spent = True
         return True
 
