@@ -244,3 +244,17 @@ async def test_endpoints_are_inherited_and_stay_methods_inside_the_actor(one_hos
     ):
         assert await child.echo.call_one(1) == [1, 0, "n", "c", "s"]
         assert {"echo", "rank", "slice"} <= set(dir(child))
+
+
+@on_hosts
+async def test_an_error_for_a_response_port_is_not_overtaken_by_the_ports_end(one_host):
+    class Desk(Actor):
+        @endpoint(explicit_response_port=True)
+        async def delegate(self, port: Port[int], other: Probe) -> None:
+            await send(other.fail, [KeyError()], {}, port)
+
+    # The two would race in Trio's random order of tasks, so many calls make a loss certain.
+    async with spawned(one_host, Desk) as desk, spawned(one_host) as other:
+        for _ in range(300):
+            with pytest.raises(ActorError, match="KeyError"):
+                await desk.delegate.call_one(other)
