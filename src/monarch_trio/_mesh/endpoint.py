@@ -184,8 +184,10 @@ def _forward(
     """This runs as each answer is read. Tasks would run in any order."""
     address, answer, bulk = answered
     relay = functools.partial(port._relay, outlet, Point(target.ranks[address], target.extent))
-    error = target.subject(method).error(answered)
-    if isinstance(answer, Reply):
+    error = None
+    if not isinstance(answer, Reply):
+        error = target.subject(method).error(answered)
+    else:
         try:
             with contextlib.suppress(trio.BrokenResourceError, trio.ClosedResourceError):
                 relay(target.mesh.node.decode(answer.payload, bulk), error=False)
